@@ -1,0 +1,3 @@
+from reshard.cli.app import main
+
+main()

@@ -1,0 +1,122 @@
+"""A piece is a box of a tensor and where its elements come from.
+
+That is stored bytes, or an element-by-element function of other data. So any change of geometry is only a change
+of offsets and strides, and views cost nothing when the data is read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from operator import mul
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from reshard.checkpoint.dtypes import Array, DType, dtype_named
+from reshard.errors import damaged
+from reshard.sharding.box import Box, Shape, row_major_strides
+from reshard.storage.blob import Extent, Memory
+
+
+class Strided(NamedTuple):
+    """Element ``i`` of the piece lies ``offset + sum(i * strides)`` bytes into the extent."""
+
+    extent: Extent
+    offset: int
+    strides: Shape  # never negative
+    dtype: DType
+
+    def span(self, lengths: Shape) -> int:
+        """The number of bytes from the first element to the end of the last."""
+        return sum(map(mul, lengths, self.strides)) - sum(self.strides) + self.dtype.itemsize
+
+
+class Mapped(NamedTuple):
+    """``apply(values, out)`` of other data: a cast, a negation, a conjugation."""
+
+    apply: Callable[[Array, Array], object]
+    source: Data
+    dtype: DType
+
+
+class Replicas(NamedTuple):
+    """Copies that must be equal. ``holders`` says, for messages, whose each one is."""
+
+    sources: tuple[Data, ...]
+    holders: tuple[str, ...]
+    dtype: DType
+    advice: str = "To take the first copy all the same, use --replicas first."
+
+
+class Reduced(NamedTuple):
+    """The parts of a ``Partial`` value, reduced from first to last."""
+
+    sources: tuple[Data, ...]
+    reduce_op: str
+    dtype: DType
+
+
+Data: TypeAlias = Strided | Mapped | Replicas | Reduced
+
+
+def stored(extent: Extent, dtype: DType, shape: Shape, offset: int = 0, strides: Shape | None = None) -> Strided:
+    """An array in an extent, by default row-major. Refuses one that does not lie inside it."""
+    data = Strided(extent, offset, row_major_strides(shape, dtype.itemsize) if strides is None else strides, dtype)
+    sane = len(data.strides) == len(shape) and min((offset, *data.strides, *shape)) >= 0
+    if not sane or (0 not in shape and offset + data.span(shape) > extent.size):
+        raise damaged(extent.blob.name, f"has too few bytes for a {dtype} array of shape {list(shape)}")
+    return data
+
+
+def in_memory(array: Array) -> Strided:
+    """An array's own memory if it is row-major, and else a copy."""
+    flat = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return stored(Extent.whole(Memory(flat)), dtype_named(array.dtype), array.shape)
+
+
+def zeros(dtype: DType, ndim: int) -> Strided:
+    return Strided(_ZEROS, 0, (0,) * ndim, dtype)
+
+
+_ZEROS = Extent.whole(Memory(bytes(16)))
+
+
+def leaves(data: Data) -> Iterator[Strided]:
+    if isinstance(data, Strided):
+        yield data
+    else:
+        for source in (data.source,) if isinstance(data, Mapped) else data.sources:
+            yield from leaves(source)
+
+
+def map_leaves(data: Data, change: Callable[[Strided], Strided]) -> Data:
+    if isinstance(data, Strided):
+        return change(data)
+    if isinstance(data, Mapped):
+        return data._replace(source=map_leaves(data.source, change))
+    return data._replace(sources=tuple(map_leaves(source, change) for source in data.sources))
+
+
+def restrided(data: Data, change: Callable[[Shape], Shape]) -> Data:
+    return map_leaves(data, lambda leaf: Strided(leaf.extent, leaf.offset, change(leaf.strides), leaf.dtype))
+
+
+def advanced(data: Data, index: Shape) -> Data:
+    """The same data, starting from the element at ``index``."""
+
+    def advance(leaf: Strided) -> Strided:
+        return Strided(leaf.extent, leaf.offset + sum(map(mul, index, leaf.strides)), leaf.strides, leaf.dtype)
+
+    return map_leaves(data, advance) if any(index) else data
+
+
+class Piece(NamedTuple):
+    box: Box
+    data: Data
+
+    def cropped(self, box: Box) -> Piece | None:
+        """The part of this piece that lies in ``box``."""
+        part = self.box.intersect(box)
+        if part is None:
+            return None
+        return self if part == self.box else Piece(part, advanced(self.data, part.within(self.box).offsets))

@@ -1,0 +1,159 @@
+"""The commands. Exit status: 0 done or equal, 1 a difference was found, 2 refused."""
+
+import os
+import signal
+import sys
+import warnings
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from reshard.cli import inspect as inspect_view
+from reshard.cli import reports
+from reshard.cli.options import Json, MaxMemory, SourcePath, with_reading_options
+from reshard.cli.output import RED, complain, held_warnings, print_json, progress_display, release_warnings
+from reshard.errors import ReshardError, ReshardWarning
+from reshard.formats.registry import TARGETS
+from reshard.ops.convert import convert
+from reshard.ops.diff import diff
+from reshard.ops.inspect import inspect
+from reshard.ops.reading import Reading
+
+app = Typer(
+    help="Take a distributed training checkpoint in any layout and give it back in any other.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"reshard {version('reshard')}")
+        raise Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command("inspect")
+@with_reading_options
+def inspect_command(
+    src: SourcePath,
+    *,
+    tensor: Annotated[str | None, Option(metavar="NAME", help="Draw this tensor's shards.")] = None,
+    json: Json = False,
+    reading: Reading,
+) -> None:
+    """Show what a checkpoint holds, and how it is cut. Reads no tensor data."""
+    checkpoint = inspect(src, tensor, reading)
+    if json:
+        print_json(inspect_view.as_json(checkpoint))
+    elif tensor is not None:
+        inspect_view.print_tensor(tensor, checkpoint.tensors[tensor])
+    else:
+        inspect_view.print_checkpoint(checkpoint)
+
+
+@app.command("convert")
+@with_reading_options
+def convert_command(
+    src: SourcePath,
+    dst: Annotated[str, Argument(metavar="DST", help="The file or folder to write.")],
+    *,
+    to: Annotated[str | None, Option(metavar="FORMAT", help=f"{', '.join(TARGETS)}. Default: by DST's ending.")] = None,
+    mesh: Annotated[
+        str | None, Option(metavar="dp=2,tp=4", help="The target's mesh. Default: the source's shards.")
+    ] = None,
+    packed: Annotated[
+        bool | None, Option("--packed/--no-packed", help="zarr: a few large files, not one a shard.")
+    ] = None,
+    assets_from: Annotated[str | None, Option(metavar="DIR", help="Take the config and tokenizer from here.")] = None,
+    max_shard_size: Annotated[str | None, Option(metavar="SIZE", help="hf: the largest file. Default: 5GB.")] = None,
+    max_memory: MaxMemory = "256MiB",
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace DST, once the new checkpoint is whole.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Check and show the plan, and write nothing.")] = False,
+    json: Json = False,
+    reading: Reading,
+) -> None:
+    """Write a checkpoint in another format, or on another mesh."""
+    with progress_display("Converting") as progress:
+        result = convert(
+            src,
+            dst,
+            to=to,
+            mesh=mesh,
+            packed=packed,
+            assets_from=assets_from,
+            max_shard_size=max_shard_size,
+            max_memory=max_memory,
+            overwrite=overwrite,
+            dry_run=dry_run,
+            progress=progress,
+            **reading,
+        )
+    if json:
+        print_json(asdict(result))
+    else:
+        reports.print_conversion(result)
+
+
+@app.command("diff")
+@with_reading_options
+def diff_command(
+    a: Annotated[str, Argument(metavar="A", help="A checkpoint. The reading options apply to it.")],
+    b: Annotated[str, Argument(metavar="B", help="The one to compare it with. The filters apply to it too.")],
+    *,
+    atol: Annotated[float | None, Option(metavar="X", help="Allow this absolute difference.")] = None,
+    rtol: Annotated[float | None, Option(metavar="X", help="Allow this difference, relative to B.")] = None,
+    max_memory: MaxMemory = "256MiB",
+    json: Json = False,
+    reading: Reading,
+) -> None:
+    """Compare two checkpoints of any formats, bit for bit. Exits with 1 if they differ."""
+    with progress_display("Comparing") as progress:
+        result = diff(a, b, atol=atol, rtol=rtol, max_memory=max_memory, progress=progress, **reading)
+    if json:
+        print_json({"equal": result.equal, **asdict(result)})
+    else:
+        reports.print_diff(result)
+    raise Exit(0 if result.equal else 1)
+
+
+def run(arguments: list[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    held_warnings.clear()
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: held_warnings.append(str(message))
+        warnings.simplefilter("always", ReshardWarning)
+        try:
+            app(arguments, prog_name="reshard")
+        except ReshardError as error:
+            complain("error", str(error), RED)
+            return 2
+        except SystemExit as stop:
+            status = int(stop.code or 0)
+    release_warnings()
+    return status
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        status = run()
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in 'reshard inspect ... | head'
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 128 + signal.SIGPIPE
+    sys.exit(status)

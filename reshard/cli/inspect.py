@@ -1,0 +1,110 @@
+"""Rendering ``reshard inspect``."""
+
+from collections import Counter
+from math import prod
+from typing import Any
+
+from reshard.checkpoint import objects
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.tensor import Tensor
+from reshard.cli import shard_map
+from reshard.cli.output import BOLD, print_table, say, terminal_width
+from reshard.sharding.mesh_spec import MeshShardingSpec
+from reshard.sharding.tiling import Grid
+from reshard.text import brief, count, format_size, some
+
+_MAX_LISTED_SHARDS = 64
+
+
+def as_json(checkpoint: Checkpoint) -> dict[str, Any]:
+    aliases = checkpoint.aliases
+
+    def describe(name: str, tensor: Tensor) -> dict[str, Any]:
+        shards = [shard.to_json() for shard in tensor.spec.split(tensor.shape)]
+        more = {"storage": tensor.storage, "tied_to": aliases.get(name), "unpadded_shape": tensor.unpadded_shape}
+        known = {key: value for key, value in more.items() if value is not None}
+        return {"shape": tensor.shape, "dtype": tensor.dtype.name, "shards": shards, **known}
+
+    return {
+        "format": checkpoint.format,
+        "tensors": {name: describe(name, tensor) for name, tensor in checkpoint.tensors.items()},
+        "objects": {name: objects.encode(value()) for name, value in checkpoint.objects.items()},
+        "assets": list(checkpoint.assets),
+    }
+
+
+def _cuts(tensor: Tensor) -> str:
+    spec = tensor.spec
+    if isinstance(spec, MeshShardingSpec):
+        placed = zip(spec.mesh.names, spec.placements, strict=True)
+        return (
+            " ".join(f"{name}={placement}" for name, placement in placed if not placement.is_replicate())
+            or "replicated"
+        )
+    tiling = spec.tiling(tensor.shape)
+    if not isinstance(tiling, Grid):
+        return f"{len(tiling)} boxes"
+    return ", ".join(f"{parts} on dim {dim}" for dim, parts in enumerate(tiling.counts) if parts > 1) or "whole"
+
+
+def print_checkpoint(checkpoint: Checkpoint) -> None:
+    distinct, aliases = checkpoint.distinct_tensors.values(), checkpoint.aliases
+    by_dtype: Counter[str] = Counter()
+    for tensor in distinct:
+        by_dtype[tensor.dtype.name] += tensor.nbytes
+    say(f"{checkpoint.location}: {checkpoint.format}", BOLD)
+    say(
+        f"{count(len(checkpoint.tensors), 'tensor')}, {count(sum(prod(t.shape) for t in distinct), 'element')}, "
+        f"{format_size(by_dtype.total())}; {count(len(checkpoint.objects), 'object entry', 'object entries')}"
+    )
+    facts = {
+        "dtypes": [f"{name} {format_size(nbytes)}" for name, nbytes in by_dtype.most_common()],
+        "mesh": dict.fromkeys(str(t.spec.mesh) for t in distinct if isinstance(t.spec, MeshShardingSpec)),
+        "files": checkpoint.assets,
+    }
+    for label, values in facts.items():
+        if values:
+            say(f"{label}: {some(values, 8)}")
+
+    if checkpoint.tensors:
+        header = ["tensor", "dtype", "shape", "size", "shards", "stored as"]
+        rows = [
+            [
+                name,
+                tensor.dtype.name,
+                str(list(tensor.shape)),
+                format_size(tensor.nbytes),
+                _cuts(tensor),
+                f"tied to {aliases[name]}" if name in aliases else tensor.storage or "",
+            ]
+            for name, tensor in checkpoint.tensors.items()
+        ]
+        columns = len(header) if any(row[-1] for row in rows) else -1
+        say()
+        print_table(header[:columns], [row[:columns] for row in rows], right_aligned=["size"])
+    if checkpoint.objects:
+        say()
+        print_table(["object entry", "value"], [[name, brief(value())] for name, value in checkpoint.objects.items()])
+
+
+def print_tensor(name: str, tensor: Tensor) -> None:
+    shards = tensor.spec.split(tensor.shape)
+    say(name, BOLD)
+    stored = f", stored as {tensor.storage}" if tensor.storage else ""
+    say(f"{tensor.dtype} {list(tensor.shape)}, {format_size(tensor.nbytes)}{stored}")
+    say(f"{count(len(shards), 'shard')}: {_cuts(tensor)}")
+    say()
+    for line in [*shard_map.draw(tensor.shape, shards, terminal_width()), ""]:
+        say(line)
+    rows = [
+        [
+            f"#{number}",
+            str(list(shard.shard_offsets)),
+            str(list(shard.shard_lengths)),
+            shard.placement or "not recorded",
+        ]
+        for number, shard in enumerate(shards[:_MAX_LISTED_SHARDS])
+    ]
+    print_table(["shard", "offsets", "lengths", "placement"], rows)
+    if len(shards) > len(rows):
+        say(f"and {len(shards) - len(rows):,} more; --json lists them all")

@@ -1,0 +1,117 @@
+"""Results go to stdout; progress, warnings and errors to stderr. Text from a checkpoint is never taken as markup."""
+
+import json
+import math
+import os
+import shutil
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+from rich.cells import cell_len
+
+from reshard.ops.progress import Progress
+from reshard.text import format_size, printable
+
+BOLD, DIM, RED, GREEN, YELLOW = "1", "2", "1;31", "32", "33"
+_LOG_SECONDS = 30  # between progress lines, where stderr is no terminal
+
+
+def styled(text: str, style: str, stream: TextIO | None = None) -> str:
+    colours = (stream or sys.stdout).isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return f"\x1b[{style}m{printable(text)}\x1b[0m" if style and colours else printable(text)
+
+
+def say(text: str = "", style: str = "") -> None:
+    print(styled(text, style))
+
+
+def complain(label: str, message: str, style: str) -> None:
+    print(styled(f"{label}:", style, sys.stderr), printable(message), file=sys.stderr)
+
+
+def print_json(document: Any) -> None:
+    def strict(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: strict(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [strict(item) for item in value]
+        return repr(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+    try:
+        print(json.dumps(document, allow_nan=False))
+    except ValueError:
+        print(json.dumps(strict(document)))
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], right_aligned: Sequence[str] = ()) -> None:
+    """One line a row, never cut or wrapped, so that it can be searched. Rich's tables take seconds for large models."""
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [min(max(map(cell_len, column)), 80) for column in zip(*cells, strict=True)]
+    for number, row in enumerate(cells):
+        padded = (
+            " " * (width - cell_len(cell)) + cell if title in right_aligned else cell + " " * (width - cell_len(cell))
+            for cell, width, title in zip(row, widths, header, strict=True)
+        )
+        say("  ".join(padded).rstrip(), "" if number else BOLD)
+
+
+def terminal_width() -> int:
+    return shutil.get_terminal_size((100, 24)).columns
+
+
+held_warnings: list[str] = []
+
+
+def release_warnings() -> None:
+    """Warnings wait until the work has begun or is done, so that a refusal is the only message."""
+    for message in dict.fromkeys(held_warnings):
+        complain("warning", message, YELLOW)
+    held_warnings.clear()
+
+
+@contextmanager
+def progress_display(label: str) -> Iterator[Progress]:
+    with _progress_bar(label) as show:
+
+        def progress(done: int, total: int) -> None:
+            release_warnings()
+            show(done, total)
+
+        yield progress
+
+
+@contextmanager
+def _progress_bar(label: str) -> Iterator[Progress]:
+    """A bar in a terminal; in a log, a line now and then."""
+    if not sys.stderr.isatty():
+        yield _progress_log(label)
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn(label),
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _progress_log(label: str) -> Progress:
+    started = logged = time.monotonic()
+
+    def log(done: int, total: int) -> None:
+        nonlocal logged
+        if done and (now := time.monotonic()) - logged >= _LOG_SECONDS:
+            logged, rate = now, done / (now - started)
+            speed = f"{format_size(rate)}/s, {(total - done) / rate:.0f} s left"
+            print(f"{label}: {format_size(done)} of {format_size(total)}, {speed}", file=sys.stderr)
+
+    return log

@@ -1,0 +1,1 @@
+"""The one planner and the one executor."""

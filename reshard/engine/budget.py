@@ -1,0 +1,47 @@
+"""How many threads a run gets, and how large their buffers are."""
+
+import os
+from dataclasses import dataclass
+
+from reshard.errors import InvalidError
+from reshard.text import format_size, parse_size
+
+DEFAULT_MAX_MEMORY = 256 << 20
+MIN_MEMORY = 1 << 20
+# One for the band, one for a strided read or write, and one for each of a cast, a replica, a reduction, a second
+# tensor to compare with, and NumPy's temporaries. A thread allocates only those that it uses.
+BUFFERS_PER_THREAD = 8
+_BEST_BAND = 4 << 20  # large enough to hide Python's overhead, small enough to stay in the processor's cache
+_SMALL_BAND = 1 << 20  # below this, fewer threads are better than smaller bands
+
+
+def size_in_bytes(size: int | str, option: str) -> int:
+    nbytes = parse_size(size) if isinstance(size, str) else size
+    if not isinstance(nbytes, int) or nbytes <= 0:
+        raise InvalidError(f"{option} {size!r} is not a size. Write it like 5GB, 256MiB or 1000000.")
+    return nbytes
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Budget:
+    threads: int
+    band_bytes: int
+
+    @staticmethod
+    def within(max_memory: int | str = DEFAULT_MAX_MEMORY, cores: int | None = None) -> "Budget":
+        """The fastest setting whose buffers fit in ``max_memory``."""
+        limit = size_in_bytes(max_memory, "--max-memory")
+        if limit < MIN_MEMORY:
+            raise InvalidError(f"--max-memory of {format_size(limit)} is too little. Give at least 1MiB.")
+        # More threads than cores, as some always wait for the disk; not many more, as they share the GIL.
+        wanted = min(2 * (cores or available_cores()), 16)
+        threads = max(1, min(wanted, limit // (BUFFERS_PER_THREAD * _SMALL_BAND)))
+        return Budget(threads, min(_BEST_BAND, limit // (BUFFERS_PER_THREAD * threads)) // 4096 * 4096)
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.threads * BUFFERS_PER_THREAD * self.band_bytes

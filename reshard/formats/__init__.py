@@ -1,0 +1,1 @@
+"""One module or folder per format. A format says where bytes lie; the engine moves them."""

@@ -1,0 +1,72 @@
+"""What a format provides: a way to recognise it, a reader, and a writer's plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.engine.jobs import Transfer
+from reshard.errors import warn
+from reshard.storage.folder import Folder
+from reshard.text import count, some
+
+
+@dataclass(frozen=True)
+class Source:
+    """A folder, and the file in it if the user named one."""
+
+    folder: Folder
+    file: str | None = None
+
+    def __str__(self) -> str:
+        return self.folder.file(self.file).name if self.file else str(self.folder)
+
+
+@dataclass(frozen=True)
+class WriteOptions:
+    packed: bool | None = None
+    max_shard_size: int | None = None
+
+
+class Part(NamedTuple):
+    """Bytes other than elements, in a file that holds elements."""
+
+    key: str
+    offset: int
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Sink:
+    """Everything that a target will hold. Making one writes nothing.
+
+    ``footers`` and ``documents`` may hold the slots' checksums, so they are written after the elements.
+    They are also called once before, for their sizes.
+    """
+
+    transfers: Sequence[Transfer]
+    sizes: Mapping[str, int]  # of the files that slots and parts fill; "" is a target that is one file
+    headers: Sequence[Part] = ()
+    footers: Callable[[], Iterable[Part]] = tuple
+    documents: Callable[[], Iterable[tuple[str, bytes]]] = tuple  # whole small files; the last completes the target
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    detect: Callable[[Source], bool]  # by names and magic numbers: a damaged checkpoint is still recognised
+    read: Callable[[Source], Checkpoint]  # metadata only
+    write: Callable[[Checkpoint, WriteOptions], Sink] | None = None  # stores each tensor cut by its own spec
+    suffixes: tuple[str, ...] = ()  # of a target's name, that stand for this format
+    sharded: bool = False  # whether a target has shards, and so takes a mesh
+    one_file: bool = False
+
+
+def warn_of_dropped_objects(checkpoint: Checkpoint, format_name: str) -> None:
+    if checkpoint.objects:
+        warn(
+            f"Left out {count(len(checkpoint.objects), 'object entry', 'object entries')} that {format_name} cannot "
+            f"hold: {some(checkpoint.objects, 40)}. To keep them, convert to zarr."
+        )

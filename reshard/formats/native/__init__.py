@@ -1,0 +1,1 @@
+"""The native format: a zarr v3 group, as described in docs/format.md."""

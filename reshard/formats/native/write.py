@@ -1,0 +1,177 @@
+"""The two roles in writing the native format: writers, who each store some tiles, and the one catalogue of them all.
+
+A conversion plays all roles in one process. In a training job each rank is a writer.
+"""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import msgspec
+from zlib_ng.zlib_ng import crc32
+
+from reshard.checkpoint import objects
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.dtypes import dtype_named
+from reshard.engine.checksums import Digest
+from reshard.engine.jobs import Slot
+from reshard.errors import InvalidError, ReshardError
+from reshard.formats.base import Part
+from reshard.formats.native import arrays
+from reshard.formats.native.index import (
+    BLOCK_SIZE,
+    RESERVED,
+    ROOT,
+    Index,
+    Span,
+    TensorRecord,
+    TilingRecord,
+    encode_root,
+    progressions,
+)
+from reshard.formats.native.table import Row, encode_table
+from reshard.sharding.box import Box, Shape, ceil_div
+from reshard.sharding.specs import ListedShards, ShardingSpec
+from reshard.sharding.tiling import Tiling
+
+T = TypeVar("T")
+MAX_PACK_CHUNK = 256 << 20
+_MAX_LISTED_SHARDS = 256  # in an array's attributes
+
+
+def new_checkpoint_id() -> str:
+    return uuid.uuid4().hex
+
+
+class TileWriter:
+    """One writer's chunks, pack and table. Add all its tiles, then ``seal`` it."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.sizes: dict[str, int] = {}
+        self._slots: list[tuple[int, int, Slot]] = []
+        self._pack_key = f"{arrays.pack_name(number)}/c"
+        self._pack_size = self._pack_chunk_size = 0
+
+    def _add(self, tensor: int, tile: int, slot: Slot) -> Slot:
+        self._slots.append((tensor, tile, slot))
+        return slot
+
+    def chunk(self, tensor: int, tile: int, box: Box, itemsize: int, key: str) -> Slot:
+        """A slot that is one whole chunk of an array. ``box`` has the full chunk shape, even at the edge."""
+        size = self.sizes[key] = box.numel * itemsize
+        return self._add(tensor, tile, Slot(box, key, 0, Digest(size, BLOCK_SIZE)))
+
+    def packed(self, tensor: int, tile: int, box: Box, itemsize: int) -> Slot:
+        """A slot at the end of the pack."""
+        offset, size = self._pack_size, box.numel * itemsize
+        self._pack_size += size
+        return self._add(tensor, tile, Slot(box, self._pack_key, offset, Digest(size, BLOCK_SIZE)))
+
+    def seal(self) -> list[Part]:
+        """Cut the pack into chunks. Returns the padding of the last one."""
+        if not self._pack_size:
+            return []
+        chunk_size = self._pack_chunk_size = arrays.even_chunk_size(self._pack_size, MAX_PACK_CHUNK)
+        keys = [f"{self._pack_key}/{number}" for number in range(ceil_div(self._pack_size, chunk_size))]
+        self.sizes |= dict.fromkeys(keys, chunk_size)
+        for _, _, slot in self._slots:
+            if slot.key == self._pack_key:
+                slot.chunk_size = chunk_size
+        padding = -self._pack_size % chunk_size
+        return [Part(keys[-1], chunk_size - padding, bytes(padding))] if padding else []
+
+    def documents(self, checkpoint_id: str) -> Iterator[tuple[str, bytes]]:
+        """The table, and the pack's ``zarr.json``: to be written after the elements."""
+        rows = [Row(tensor, tile, slot.offset, slot.digest.crcs) for tensor, tile, slot in self._slots if slot.digest]
+        if rows:
+            table = encode_table(checkpoint_id, self.number, rows, self._pack_size, self._pack_chunk_size)
+            yield from arrays.byte_array(arrays.table_name(self.number), table)
+        if self._pack_size:
+            yield arrays.byte_array_document(arrays.pack_name(self.number), self._pack_size, self._pack_chunk_size)
+
+
+class Catalogue:
+    """Builds the index, and the ``zarr.json`` of each tensor's array."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.array_names = arrays.array_names(names)
+        self._index = Index(id="")
+        self._positions: dict[tuple[int, bytes], int] = {}
+        self._described: dict[tuple[ShardingSpec, Shape], tuple[int, dict[str, Any]]] = {}
+
+    def _shared(self, known: list[T], item: T) -> int:
+        position = self._positions.setdefault((id(known), msgspec.json.encode(item)), len(known))
+        if position == len(known):
+            known.append(item)
+        return position
+
+    def _describe(self, spec: ShardingSpec, shape: Shape) -> tuple[int, dict[str, Any]]:
+        """The spec's position in the index, and what an array's attributes say of it."""
+        if (spec, shape) not in self._described:
+            document = (spec.compact(shape) if isinstance(spec, ListedShards) else spec).to_json()
+            listed = spec.shard_count(shape) <= _MAX_LISTED_SHARDS
+            attributes = {"shards": [shard.to_json() for shard in spec.split(shape)]} if listed else {"spec": document}
+            self._described[spec, shape] = self._shared(self._index.specs, document), attributes
+        return self._described[spec, shape]
+
+    def add(
+        self,
+        name: str,
+        shape: Shape,
+        dtype: str,
+        spec: ShardingSpec,
+        *,
+        tiles: Shape | Tiling,
+        writers: Iterable[int],
+        unpadded_shape: Shape | None = None,
+    ) -> int:
+        """Record a tensor, and return its number.
+
+        ``tiles`` is the chunk shape of its array, or the tiling in which it is packed. ``writers`` has each tile's.
+        """
+        index = self._index
+        spec_number, writers_number = self._describe(spec, shape)[0], self._shared(index.writers, progressions(writers))
+        record = TensorRecord(name, shape, dtype, spec_number, writers_number, unpadded_shape=unpadded_shape)
+        if isinstance(tiles, tuple):
+            record.array, record.chunk_shape = self.array_names[name], tiles
+        else:
+            record.tiling = self._shared(index.tilings, TilingRecord.of(tiles))
+        index.tensors.append(record)
+        return len(index.tensors) - 1
+
+    def documents(self, checkpoint_id: str, checkpoint: Checkpoint) -> Iterator[tuple[str, bytes]]:
+        """All files but the writers', the root last. ``checkpoint`` gives aliases, paths, objects and assets."""
+        attributes = {(number, shape): value for (_, shape), (number, value) in self._described.items()}
+        for record in self._index.tensors:
+            if record.chunk_shape is not None:
+                described = {"name": record.name, **attributes[record.spec, record.shape]}
+                document = arrays.array_document(record.shape, record.chunk_shape, dtype_named(record.dtype), described)
+                yield f"{record.array}/{ROOT}", document
+
+        extras = bytearray()
+
+        def span(data: bytes) -> Span:
+            extras.extend(data + b"\n")
+            return Span(len(extras) - len(data) - 1, len(data), crc32(data))
+
+        index = msgspec.structs.replace(
+            self._index,
+            id=checkpoint_id,
+            aliases=checkpoint.aliases,
+            objects=[(name, span(_encoded(name, value()))) for name, value in checkpoint.objects.items()],
+            assets={key: span(extent().read()) for key, extent in checkpoint.assets.items()},
+            paths={name: path for name in checkpoint.names if (path := checkpoint.path(name)) != (name,)},
+        )
+        yield from arrays.byte_array(arrays.EXTRAS, bytes(extras))
+        yield f"{RESERVED}/{ROOT}", arrays.GROUP
+        yield ROOT, encode_root(index)
+
+
+def _encoded(name: str, value: object) -> bytes:
+    try:
+        return msgspec.json.encode(objects.encode(value))
+    except InvalidError as error:
+        raise ReshardError(f"Cannot store the entry {name!r}. {error} Leave it out.") from None

@@ -1,0 +1,1 @@
+"""What PyTorch writes, read without torch and without running a pickle."""

@@ -1,0 +1,133 @@
+"""One safetensors file: the length of a JSON header, the header, then row-major tensors end to end."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+
+import msgspec
+
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.dtypes import DTYPES, DType
+from reshard.checkpoint.pieces import Strided, stored
+from reshard.checkpoint.tensor import Tensor, WholeTensor
+from reshard.engine.jobs import Slot, Transfer
+from reshard.errors import ReshardError, damaged, parsing
+from reshard.formats.base import Format, Part, Sink, Source, WriteOptions, warn_of_dropped_objects
+from reshard.formats.placeholders import refuse_placeholder
+from reshard.sharding.box import Shape
+from reshard.storage.blob import Blob, Extent
+
+MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors library
+_METADATA = "__metadata__"
+_BY_CODE = {dtype.safetensors: dtype for dtype in DTYPES.values()}
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: Shape
+    data_offsets: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class SafetensorsFile:
+    metadata: dict[str, str]
+    tensors: dict[str, WholeTensor]
+
+
+def read_file(blob: Blob, start: int = 0) -> SafetensorsFile:
+    """The file that runs from ``start`` to the end of ``blob``. Of one cut short, the tensors before the cut open."""
+    refuse_placeholder(blob)
+    header_size = int.from_bytes(blob.read(start, 8), "little")
+    if header_size > MAX_HEADER_BYTES:
+        raise damaged(blob.name, f"is not a safetensors file: its header would have {header_size:,} bytes")
+    with parsing(blob.name, "a safetensors file"):
+        header = msgspec.json.decode(blob.read(start + 8, header_size), type=dict[str, msgspec.Raw])
+        metadata = msgspec.json.decode(header.pop(_METADATA, b"null"), type=dict[str, str] | None) or {}
+        entries = {name: msgspec.json.decode(entry, type=_Entry) for name, entry in header.items()}
+
+    body, end = start + 8 + header_size, 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        if entry.dtype not in _BY_CODE:
+            raise ReshardError(f"Tensor {name!r} in {blob.name} has the dtype {entry.dtype}, which is not supported.")
+        expected = end, end + prod(entry.shape) * _BY_CODE[entry.dtype].itemsize
+        if entry.data_offsets != expected:
+            raise damaged(blob.name, f"gives tensor {name!r} bytes that fit neither its shape nor its neighbours")
+        end = expected[1]
+    if blob.size > body + end:
+        raise damaged(blob.name, f"has {blob.size - body - end:,} bytes that belong to no tensor")
+
+    def locate(entry: _Entry, dtype: DType) -> Strided:
+        first, last = entry.data_offsets
+        return stored(Extent(blob, body + first, last - first), dtype, entry.shape)
+
+    tensors = {
+        name: WholeTensor(name, entry.shape, _BY_CODE[entry.dtype], partial(locate, entry, _BY_CODE[entry.dtype]))
+        for name, entry in entries.items()
+    }
+    return SafetensorsFile(metadata, tensors)
+
+
+@dataclass(frozen=True)
+class FilePlan:
+    header: bytes
+    offsets: dict[str, int]  # of each tensor, from the start of the file
+    size: int
+
+
+def plan_file(tensors: Mapping[str, tuple[Shape, DType]], metadata: Mapping[str, str] | None = None) -> FilePlan:
+    header: dict[str, object] = {_METADATA: {"format": "pt", **(metadata or {})}}
+    starts, end = {}, 0
+    # The widest types go first, so that each tensor is aligned for readers that map the file.
+    for name, (shape, dtype) in sorted(tensors.items(), key=lambda item: -item[1][1].itemsize):
+        if dtype.safetensors is None or name == _METADATA:
+            raise ReshardError(
+                f"safetensors cannot hold the {dtype} tensor {name!r}. Leave it out, or convert to zarr."
+            )
+        starts[name], end = end, end + prod(shape) * dtype.itemsize
+        header[name] = {"dtype": dtype.safetensors, "shape": shape, "data_offsets": [starts[name], end]}
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > MAX_HEADER_BYTES:
+        raise ReshardError(f"{len(tensors):,} tensors are too many for one safetensors file. Use --to hf, or zarr.")
+    body = 8 + len(text)
+    return FilePlan(
+        len(text).to_bytes(8, "little") + text, {n: body + start for n, start in starts.items()}, body + end
+    )
+
+
+def write_files(files: Mapping[str, Mapping[str, Tensor]]) -> Sink:
+    """Whole tensors, in the files given for them."""
+    transfers, sizes, headers = [], {}, []
+    for key, tensors in files.items():
+        plan = plan_file({name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()})
+        sizes[key] = plan.size
+        headers.append(Part(key, 0, plan.header))
+        transfers += [
+            Transfer(n, tensors[n], [Slot(tensors[n].box, key, offset)]) for n, offset in plan.offsets.items()
+        ]
+    return Sink(transfers, sizes, headers)
+
+
+def _detect(source: Source) -> bool:
+    if source.file is None:
+        return False
+    blob = source.folder.file(source.file)
+    return source.file.endswith(".safetensors") or (blob.size > 10 and blob.read(4, 6) == b'\0\0\0\0{"')
+
+
+def _read(source: Source) -> Checkpoint:
+    assert source.file is not None
+    return Checkpoint(FORMAT.name, str(source), read_file(source.folder.file(source.file)).tensors)
+
+
+def _write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
+    """A lone file has nothing to say that two names are tied, so each of them gets the values."""
+    warn_of_dropped_objects(checkpoint, "safetensors")
+    return write_files({"": checkpoint.tensors})
+
+
+FORMAT: Format = Format("safetensors", _detect, _read, _write, suffixes=(".safetensors",), one_file=True)

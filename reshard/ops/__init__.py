@@ -1,0 +1,1 @@
+"""The offline operations behind the command line and the Python API."""

@@ -1,0 +1,143 @@
+"""``reshard.convert``: plan, execute, commit."""
+
+from __future__ import annotations
+
+import resource
+import sys
+import time
+from dataclasses import dataclass, replace
+from typing import Unpack
+
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.engine.budget import DEFAULT_MAX_MEMORY, Budget, size_in_bytes
+from reshard.engine.execute import Executor
+from reshard.engine.jobs import WriteJob
+from reshard.engine.plan import survey
+from reshard.errors import ReshardError
+from reshard.formats.assets import find_assets
+from reshard.formats.base import Format, Sink, WriteOptions
+from reshard.formats.registry import TARGETS, target_format
+from reshard.ops.progress import Progress, tracker
+from reshard.ops.reading import Reading, apply_reading, open_source
+from reshard.ops.target import check_target
+from reshard.storage.folder import Staging
+from reshard.storage.places import PathLike, local_path, locate
+from reshard.storage.staging import LocalStaging
+from reshard.transforms.place import MeshLike, place
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What a conversion did or, after a dry run, would do."""
+
+    source: str
+    source_format: str
+    target: str
+    target_format: str
+    tensors: int
+    bytes_to_read: int
+    bytes_to_write: int
+    files: int
+    peak_memory: int  # an upper bound for the whole process
+    dry_run: bool
+    seconds: float
+
+
+def convert(
+    src: PathLike,
+    dst: PathLike,
+    *,
+    to: str | None = None,
+    mesh: MeshLike | None = None,
+    packed: bool | None = None,
+    assets_from: PathLike | None = None,
+    max_shard_size: int | str | None = None,
+    max_memory: int | str = DEFAULT_MAX_MEMORY,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+    **reading: Unpack[Reading],
+) -> Conversion:
+    """Write the checkpoint at ``src`` to ``dst``, in another format or on another mesh.
+
+    The keywords are the options of ``reshard convert``. ``progress`` is called with the bytes done and in all.
+    ``dst`` appears whole and durable, or not at all. Raises ``ReshardError``.
+    """
+    started = time.perf_counter()
+    budget = Budget.within(max_memory)
+    format = target_format(to, local_path(dst).name)
+    shard_size = None if max_shard_size is None else size_in_bytes(max_shard_size, "--max-shard-size")
+    options = WriteOptions(packed, shard_size)
+    _check_options(format, options, placed=mesh is not None, assets=assets_from is not None)
+
+    source = open_source(src, reading)
+    checkpoint = apply_reading(source if assets_from is None else _with_assets(source, assets_from), reading)
+    if mesh is not None:
+        checkpoint = place(checkpoint, mesh)
+    assert format.write is not None
+    sink = format.write(checkpoint, options)
+    found = survey(transfer.tensor for transfer in sink.transfers)
+    source_files = (blob.name for blob in found.blobs)
+    target = check_target(dst, overwrite=overwrite, source=source.location, source_files=source_files)
+    sizes = [*sink.sizes.values(), *(len(data) for _, data in sink.documents())]
+    peak_memory = _memory_so_far() + budget.peak_bytes
+
+    if not dry_run:
+        with LocalStaging(target, overwrite=overwrite) as staging:
+            write(sink, staging, Executor(budget), progress)
+            staging.commit()
+    return Conversion(
+        source=source.location,
+        source_format=source.format,
+        target=str(local_path(dst)),
+        target_format=format.name,
+        tensors=len(checkpoint.tensors),
+        bytes_to_read=found.nbytes,
+        bytes_to_write=sum(sizes),
+        files=len(sizes),
+        peak_memory=peak_memory,
+        dry_run=dry_run,
+        seconds=time.perf_counter() - started,
+    )
+
+
+def write(sink: Sink, staging: Staging, executor: Executor, progress: Progress | None = None) -> None:
+    """Write all of a sink, up to the commit."""
+    staging.reserve(sink.sizes)
+    for part in sink.headers:
+        staging.write(*part)
+    jobs = [WriteJob(transfer, staging.write) for transfer in sink.transfers]
+    executor.run(jobs, tracker(progress, jobs))
+    for part in sink.footers():
+        staging.write(*part)
+    for key, data in sink.documents():
+        staging.put(key, data)
+
+
+def _check_options(format: Format, options: WriteOptions, *, placed: bool, assets: bool) -> None:
+    """An option that the format would ignore is a mistake about what will come out."""
+    misplaced = {
+        "--mesh or --layout": (placed, [name for name, other in TARGETS.items() if other.sharded]),
+        "--assets-from": (assets, [name for name, other in TARGETS.items() if not other.one_file]),
+        "--packed": (options.packed is not None, ["zarr"]),
+        "--max-shard-size": (options.max_shard_size is not None, ["hf"]),
+    }
+    for option, (given, formats) in misplaced.items():
+        if given and format.name not in formats:
+            raise ReshardError(
+                f"{option} does not apply to {format.name}. Leave it out, or use --to {' or '.join(formats)}."
+            )
+
+
+def _with_assets(checkpoint: Checkpoint, path: PathLike) -> Checkpoint:
+    folder, file = locate(path)
+    if file:
+        raise ReshardError(f"--assets-from takes a folder, and {path} is a file. Give {folder}.")
+    assets = open_source(path).assets if "zarr.json" in folder.files else find_assets(folder)
+    if not assets:
+        raise ReshardError(f"--assets-from {path} holds no config or tokenizer. Give the model's Hugging Face folder.")
+    return replace(checkpoint, assets={**checkpoint.assets, **assets})
+
+
+def _memory_so_far() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,181 @@
+"""``reshard.diff``: two checkpoints of any formats and layouts, compared a band at a time."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, Unpack
+
+import numpy as np
+
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.dtypes import Array, bits
+from reshard.checkpoint.objects import same_value
+from reshard.checkpoint.tensor import Tensor
+from reshard.engine.budget import DEFAULT_MAX_MEMORY, Budget
+from reshard.engine.execute import Executor
+from reshard.engine.jobs import Job
+from reshard.engine.plan import survey
+from reshard.engine.reader import Reader
+from reshard.errors import InvalidError
+from reshard.ops.progress import Progress, tracker
+from reshard.ops.reading import Reading, apply_reading, open_source, patterns
+from reshard.sharding.box import Box, Shape
+from reshard.sharding.names import glob
+from reshard.storage.places import PathLike
+from reshard.text import brief
+from reshard.transforms.ties import with_tied_head
+
+Kind = Literal["only_in_a", "only_in_b", "shape", "dtype", "values", "object"]
+
+
+@dataclass(frozen=True)
+class Difference:
+    name: str
+    kind: Kind
+    a: str | None = None  # what each side has: a shape and dtype, a value, or the first differing element
+    b: str | None = None
+    count: int | None = None  # of differing elements
+    first_index: Shape | None = None
+    largest: float | None = None  # absolute difference; infinite where only one side is NaN
+
+
+@dataclass(frozen=True)
+class Diff:
+    """True, like a list, if there is any difference."""
+
+    differences: list[Difference]
+    tensors_compared: int
+    objects_compared: int
+    bytes_compared: int
+
+    @property
+    def equal(self) -> bool:
+        return not self.differences
+
+    def __bool__(self) -> bool:
+        return not self.equal
+
+
+class _CompareJob(Job):
+    def __init__(self, name: str, a: Tensor, b: Tensor, tolerance: tuple[float, float] | None) -> None:
+        super().__init__(name, a)
+        self.other, self._tolerance = b, tolerance
+        self._lock = threading.Lock()
+        self._count, self._largest = 0, 0.0
+        self._first: tuple[Shape, str, str] | None = None
+
+    def run(self, band: Box, reader: Reader) -> None:
+        with reader.band(self.tensor, band) as a, reader.band(self.other, band) as b:
+            if not np.array_equal(bits(a), bits(b)):
+                # In small parts, as measuring makes several double-precision copies.
+                for part in Box.whole(band.lengths).bands(reader.band_bytes // 64):
+                    self._measure(a[part.slices], b[part.slices], part.shifted(band.offsets))
+
+    def _measure(self, a: Array, b: Array, box: Box) -> None:
+        differs = np.asarray(bits(a) != bits(b))
+        wide = np.complex128 if a.dtype.kind == "c" else np.float64
+        with np.errstate(all="ignore"):
+            if a.dtype.kind in "iu":  # exact, even where a double cannot tell the two apart
+                distance = np.asarray(bits(np.asarray(np.maximum(a, b) - np.minimum(a, b))), np.float64)
+            else:
+                x, y = a.astype(wide), b.astype(wide)
+                alike = (x == y) | (np.isnan(x) & np.isnan(y))
+                distance = np.where(alike, 0.0, np.nan_to_num(np.abs(x - y), nan=np.inf, posinf=np.inf))
+            if self._tolerance:
+                allowed = self._tolerance[0] + self._tolerance[1] * np.nan_to_num(np.abs(b.astype(wide)), posinf=0)
+                differs = np.asarray(differs & (distance > allowed))
+        if not differs.any():
+            return
+        index = np.unravel_index(differs.argmax(), differs.shape)
+        first = (
+            tuple(int(i) + offset for i, offset in zip(index, box.offsets, strict=True)),
+            str(a[index]),
+            str(b[index]),
+        )
+        with self._lock:
+            self._count += int(differs.sum())
+            self._largest = max(self._largest, float(distance[differs].max()))
+            self._first = min(first, self._first or first)
+
+    def difference(self) -> Difference | None:
+        if self._first is None:
+            return None
+        index, a, b = self._first
+        return Difference(self.name, "values", a, b, self._count, index, self._largest)
+
+
+def diff(
+    a: PathLike,
+    b: PathLike,
+    *,
+    atol: float | None = None,
+    rtol: float | None = None,
+    max_memory: int | str = DEFAULT_MAX_MEMORY,
+    progress: Progress | None = None,
+    **reading: Unpack[Reading],
+) -> Diff:
+    """Compare names, shapes, dtypes, object entries and bits; with a tolerance, ``|a - b| <= atol + rtol * |b|``.
+
+    The reading options apply to ``a``, and the filters among them to ``b`` too. Raises ``ReshardError``.
+    """
+    tolerance = None if atol is None and rtol is None else (atol or 0.0, rtol or 0.0)
+    if tolerance and not all(0 <= limit < math.inf for limit in tolerance):
+        raise InvalidError("--atol and --rtol must be finite numbers of 0 or more.")
+    executor = Executor(Budget.within(max_memory))
+    first, second = _open_both(a, b, reading)
+
+    differences = list(_outline_differences(first, second))
+    settled = {difference.name for difference in differences}
+    jobs = [_CompareJob(n, t, second.tensors[n], tolerance) for n, t in first.tensors.items() if n not in settled]
+    survey(tensor for job in jobs for tensor in (job.tensor, job.other))
+    executor.run(jobs, tracker(progress, jobs))
+    differences += filter(None, (job.difference() for job in jobs))
+    objects = len(first.objects.keys() & second.objects.keys())
+    return Diff(differences, len(jobs), objects, sum(job.nbytes for job in jobs))
+
+
+def _open_both(a: PathLike, b: PathLike, reading: Reading) -> tuple[Checkpoint, Checkpoint]:
+    stored_a, stored_b = open_source(a, reading), open_source(b)
+    # B may have the names that A has after --strip-prefix, while the filters are written for those before.
+    prefix = reading.get("strip_prefix") or ""
+    prefixes = {"", prefix, f"{prefix}."} if prefix else {""}
+    first = apply_reading(stored_a, reading, other_names=stored_b.names)
+    include, exclude = patterns(reading.get("include")) or ["*"], patterns(reading.get("exclude"))
+
+    def matches(name: str, globs: list[str]) -> bool:
+        return any(glob(pattern).fullmatch(start + name) for pattern in globs for start in prefixes)
+
+    in_first = set(first.names)
+    kept = [
+        name for name in stored_b.names if name in in_first or (matches(name, include) and not matches(name, exclude))
+    ]
+    second = stored_b.renamed({name: name for name in kept})
+    second = apply_reading(second, {"replicas": reading.get("replicas", "check")})
+
+    for name in first.tensors.keys() ^ second.tensors.keys():  # a tied head is there, even where it is not stored
+        first, second = with_tied_head(first, name), with_tied_head(second, name)
+    return first, second
+
+
+def _outline_differences(a: Checkpoint, b: Checkpoint) -> Iterator[Difference]:
+    """The differences that show without reading a tensor."""
+
+    def outline(checkpoint: Checkpoint, name: str) -> str | None:
+        if tensor := checkpoint.tensors.get(name):
+            return f"{tensor.dtype} {list(tensor.shape)}"
+        return brief(checkpoint.objects[name]()) if name in checkpoint.objects else None
+
+    for name in dict.fromkeys([*a.names, *b.names]):
+        kind: Kind | None
+        if name in a.tensors and name in b.tensors:
+            x, y = a.tensors[name], b.tensors[name]
+            kind = "shape" if x.shape != y.shape else "dtype" if x.dtype is not y.dtype else None
+        elif name in a.objects and name in b.objects:
+            kind = None if same_value(a.objects[name](), b.objects[name]()) else "object"
+        else:
+            kind = "only_in_b" if outline(a, name) is None else "only_in_a" if outline(b, name) is None else "object"
+        if kind:
+            yield Difference(name, kind, outline(a, name), outline(b, name))

@@ -1,0 +1,47 @@
+"""Handing values over to torch, which is imported only when one needs it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from reshard.checkpoint.dtypes import Array, DType, dtype_named
+from reshard.checkpoint.objects import TensorValue, TorchValue, map_values
+
+if TYPE_CHECKING:
+    import torch
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    import torch
+
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
+
+
+def torch_tensor(array: Array) -> torch.Tensor:
+    """Shares the memory of a row-major array. It goes as bytes, since torch does not know NumPy's bfloat16."""
+    import torch
+
+    dtype = torch_dtype(dtype_named(array.dtype))
+    if not array.size:
+        return torch.empty(array.shape, dtype=dtype)
+    return torch.from_numpy(np.ascontiguousarray(array).reshape(-1).view(np.uint8)).view(dtype).reshape(array.shape)
+
+
+def torch_value(value: object) -> Any:
+    """An object entry's value with torch's own tensors, dtypes, devices and sizes in it."""
+
+    def convert(item: object) -> object:
+        if isinstance(item, TensorValue):
+            return torch_tensor(item.array.copy())
+        if not isinstance(item, TorchValue):
+            return item
+        import torch
+
+        if isinstance(item.value, tuple):
+            return torch.Size(item.value)
+        return torch.device(item.value) if item.kind == "device" else torch_dtype(dtype_named(item.value))
+
+    return map_values(value, convert)

@@ -1,0 +1,1 @@
+"""Boxes, meshes, placements, specs and layouts: arithmetic only."""

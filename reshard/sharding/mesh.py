@@ -1,0 +1,209 @@
+"""A mesh gives each rank a coordinate along named dimensions."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple
+
+from reshard.errors import InvalidError
+from reshard.sharding.box import Shape, replaced, row_major_strides
+from reshard.sharding.metadata import placement_text
+from reshard.sharding.nested import crd2idx, idx2crd, leaves, shape_div
+from reshard.text import suggest
+
+
+class MeshDim(NamedTuple):
+    """One dimension as shape:stride. It has several entries when it was flattened from dimensions that lie apart."""
+
+    name: str
+    shape: Shape
+    stride: Shape
+
+    @staticmethod
+    def coalesced(name: str, modes: Iterable[tuple[int, int]]) -> MeshDim:
+        """The shortest spelling of some (size, stride) pairs, so that equal dimensions compare equal."""
+        merged: list[tuple[int, int]] = []
+        for size, stride in modes:
+            if merged and merged[-1][1] == size * stride:
+                merged[-1] = (merged[-1][0] * size, stride)
+            elif size > 1:
+                merged.append((size, stride))
+        return MeshDim(name, tuple(size for size, _ in merged), tuple(stride for _, stride in merged))
+
+    @property
+    def modes(self) -> list[tuple[int, int]]:
+        return list(zip(self.shape, self.stride, strict=True))
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Mesh:
+    """``Mesh({"dp": 2, "tp": 4})``: dimensions outermost first, so ranks 0 to 3 are the first tp group.
+
+    ``rank_order`` lists the dimensions from slowest to fastest, where ranks are numbered in another order than the
+    dimensions are listed. ``ranks`` renumbers them: the rank that would be ``i`` is ``ranks[i]``.
+    A mesh stores strides, not a table, so its size costs nothing.
+    """
+
+    dims: tuple[MeshDim, ...]
+    offset: int
+    permutation: Shape | None
+    device: str
+
+    def __init__(
+        self,
+        sizes: Mapping[str, int],
+        *,
+        rank_order: Sequence[str] | None = None,
+        ranks: Iterable[int] | None = None,
+        device: str = "cpu",
+    ) -> None:
+        _check_sizes(sizes)
+        order = list(sizes if rank_order is None else rank_order)
+        if sorted(order) != sorted(sizes):
+            raise InvalidError(f"rank_order {order} must name each of the mesh dimensions {list(sizes)} once.")
+        strides = dict(zip(order, row_major_strides([sizes[name] for name in order]), strict=True))
+        dims = [MeshDim.coalesced(name, [(size, strides[name])]) for name, size in sizes.items()]
+        permutation = None if ranks is None else tuple(ranks)
+        if permutation is not None:
+            size = prod(sizes.values())
+            if {len(permutation), len(set(permutation))} != {size} or not all(_is_count(r, 0) for r in permutation):
+                raise InvalidError(f"ranks must list {size} different ranks, one for each place in the mesh.")
+            if permutation == tuple(range(size)):
+                permutation = None
+        self._set(dims, 0, permutation, placement_text(device))
+
+    def _set(self, dims: Iterable[MeshDim], offset: int, permutation: Shape | None, device: str) -> Mesh:
+        vars(self).update(dims=tuple(dims), offset=offset, permutation=permutation, device=device)
+        if len(set(self.names)) < len(self.names):
+            raise InvalidError(f"The mesh dimensions {list(self.names)} must have different names.")
+        return self
+
+    def _with(self, dims: Iterable[MeshDim], offset: int = 0) -> Mesh:
+        return object.__new__(Mesh)._set(dims, self.offset + offset, self.permutation, self.device)
+
+    @staticmethod
+    def parse(text: str) -> Mesh:
+        """Read ``dp=2,tp=4``."""
+        sizes: dict[str, int] = {}
+        for part in text.strip().removesuffix(",").split(","):
+            match = re.fullmatch(r"\s*([A-Za-z_]\w*)\s*=\s*(\d{1,10})\s*", part)
+            if match is None:
+                raise InvalidError(f"Cannot read {part.strip()!r} in the mesh {text!r}. Write a mesh like dp=2,tp=4.")
+            if (name := match[1].lower()) in sizes:
+                raise InvalidError(f"The mesh {text!r} names {name} twice. Give each dimension once.")
+            sizes[name] = int(match[2])
+        return Mesh(sizes)
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(dim.name for dim in self.dims)
+
+    @cached_property
+    def shape(self) -> Shape:
+        return tuple(prod(dim.shape) for dim in self.dims)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(zip(self.names, self.shape, strict=True))
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.dims)
+
+    def index(self, name: str) -> int:
+        if name not in self.names:
+            raise InvalidError(f"The mesh has no dimension {name!r}.{suggest(name, self.names)}")
+        return self.names.index(name)
+
+    def coordinates(self) -> Iterator[Shape]:
+        return itertools.product(*map(range, self.shape))
+
+    def check_coordinate(self, coordinate: Sequence[int]) -> None:
+        if len(coordinate) != self.ndim or not all(0 <= i < n for i, n in zip(coordinate, self.shape, strict=True)):
+            raise InvalidError(f"{tuple(coordinate)} is not a coordinate of the mesh {self}.")
+
+    def rank(self, coordinate: Sequence[int]) -> int:
+        self.check_coordinate(coordinate)
+        place = self.offset + sum(crd2idx(i, *dim[1:]) for i, dim in zip(coordinate, self.dims, strict=True))
+        return place if self.permutation is None else self.permutation[place]
+
+    @cached_property
+    def _places(self) -> dict[int, int]:
+        return {rank: place for place, rank in enumerate(self.permutation or ())}
+
+    def coordinate(self, rank: int) -> Shape | None:
+        """Where ``rank`` is; None if it is outside the mesh."""
+        place = (rank if self.permutation is None else self._places.get(rank, -1)) - self.offset
+        coordinate = tuple(crd2idx(idx2crd(place, dim.shape, dim.stride), dim.shape) for dim in self.dims)
+        return coordinate if self.rank(coordinate) == rank else None
+
+    def submesh(self, *names: str, rank: int | None = None) -> Mesh:
+        """The mesh along ``names`` that holds ``rank`` (by default, the first one)."""
+        coordinate = (0,) * self.ndim if rank is None else self.coordinate(rank)
+        if coordinate is None:
+            raise InvalidError(f"Rank {rank} is not in the mesh {self}.")
+        offset = sum(
+            crd2idx(i, *dim[1:]) for i, dim in zip(coordinate, self.dims, strict=True) if dim.name not in names
+        )
+        return self._with([self.dims[self.index(name)] for name in names], offset)
+
+    def flatten(self, names: Sequence[str], into: str) -> Mesh:
+        """Make one dimension of several, such as dp and cp. It takes the place of the first."""
+        joined = MeshDim.coalesced(into, [mode for dim in self.submesh(*names).dims for mode in dim.modes])
+        return self._with(joined if dim.name == names[0] else dim for dim in self.dims if dim.name not in names[1:])
+
+    def split(self, name: str, into: Mapping[str, int]) -> Mesh:
+        """Make several dimensions of one, outermost first."""
+        _check_sizes(into)
+        position = self.index(name)
+        _, shape, stride = self.dims[position]
+        if prod(into.values()) != prod(shape):
+            raise InvalidError(f"The sizes {dict(into)} must multiply to the size of {name}, {prod(shape)}.")
+        parts = []
+        for part, size in into.items():
+            try:
+                rest = leaves(shape_div(shape, size))
+            except InvalidError:
+                raise InvalidError(f"{name} is made of the sizes {shape}, so {dict(into)} cannot split it.") from None
+            modes = [(whole // left, left * step) for whole, left, step in zip(shape, rest, stride, strict=True)]
+            parts.append(MeshDim.coalesced(part, modes))
+            shape = rest
+        return self._with(replaced(self.dims, position, *parts))
+
+    def to_json(self) -> dict[str, Any]:
+        dims = [{"name": name, "shape": list(shape), "stride": list(stride)} for name, shape, stride in self.dims]
+        ranks = self.permutation and list(self.permutation)
+        return {"dims": dims, "offset": self.offset, "ranks": ranks, "device": self.device}
+
+    @staticmethod
+    def from_json(document: Mapping[str, Any]) -> Mesh:
+        dims = [MeshDim.coalesced(d["name"], zip(d["shape"], d["stride"], strict=True)) for d in document["dims"]]
+        permutation = document["ranks"] and tuple(document["ranks"])
+        return object.__new__(Mesh)._set(dims, document["offset"], permutation, document["device"])
+
+    def __str__(self) -> str:
+        return ",".join(f"{name}={size}" for name, size in self.sizes.items())
+
+    def __repr__(self) -> str:
+        return f"Mesh({self.sizes})"
+
+
+def _is_count(value: object, least: int) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= least
+
+
+def _check_sizes(sizes: Mapping[str, int]) -> None:
+    if not isinstance(sizes, Mapping) or not sizes:
+        raise InvalidError(f'A mesh needs named dimensions, like {{"dp": 2, "tp": 4}}, not {sizes!r}.')
+    for name, size in sizes.items():
+        if not _is_count(size, 1):
+            raise InvalidError(f"The mesh dimension {name} must have a whole size of 1 or more, not {size!r}.")

@@ -1,0 +1,169 @@
+"""A tiling is a numbered set of boxes that hold each element of a tensor exactly once.
+
+It finds the tiles under a box without looking at the others, which keeps planning linear in the number of shards.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import product
+from math import prod
+
+from reshard.errors import InvalidError
+from reshard.sharding.box import Box, Shape, row_major_strides
+
+
+class CoverageError(InvalidError):
+    """Boxes that do not tile a tensor. The message continues a sentence that starts with the tensor."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Tiles between cuts that run through the whole tensor, numbered in row-major order."""
+
+    cuts: tuple[Shape, ...]  # per dim, rising from 0 to the dim's length
+
+    @staticmethod
+    def regular(shape: Shape, tile_shape: Shape) -> Grid:
+        return Grid(tuple((*range(0, size, step), size) for size, step in zip(shape, tile_shape, strict=True)))
+
+    @staticmethod
+    def whole(shape: Shape) -> Grid:
+        return Grid(tuple((0, size) if size else (0,) for size in shape))
+
+    @cached_property
+    def counts(self) -> Shape:
+        return tuple(len(cuts) - 1 for cuts in self.cuts)
+
+    @cached_property
+    def _strides(self) -> Shape:
+        return row_major_strides(self.counts)
+
+    def __len__(self) -> int:
+        return prod(self.counts)
+
+    def position(self, number: int) -> Shape:
+        return tuple(number // stride % count for stride, count in zip(self._strides, self.counts, strict=True))
+
+    def __getitem__(self, number: int) -> Box:
+        ranges = [cuts[i : i + 2] for cuts, i in zip(self.cuts, self.position(number), strict=True)]
+        return Box(tuple(start for start, _ in ranges), tuple(stop - start for start, stop in ranges))
+
+    def __iter__(self) -> Iterator[Box]:
+        return (tile for _, tile in self.under(Box.whole([cuts[-1] for cuts in self.cuts])))
+
+    def under(self, box: Box) -> Iterator[tuple[int, Box]]:
+        """The number and box of each tile that shares elements with ``box``."""
+        if not self.cuts:
+            yield 0, box
+        elif box.numel:
+            per_dim = [
+                [
+                    (i * stride, cuts[i], cuts[i + 1] - cuts[i])
+                    for i in range(bisect_right(cuts, offset) - 1, bisect_left(cuts, offset + length))
+                ]
+                for cuts, stride, offset, length in zip(self.cuts, self._strides, *box, strict=True)
+            ]
+            for ranges in product(*per_dim):
+                numbers, offsets, lengths = zip(*ranges, strict=True)
+                yield sum(numbers), Box(offsets, lengths)
+
+
+@dataclass(frozen=True)
+class Mosaic:
+    """Tiles that form no grid, searched through a tree of bounding boxes."""
+
+    tiles: tuple[Box, ...]
+
+    def __len__(self) -> int:
+        return len(self.tiles)
+
+    def __getitem__(self, number: int) -> Box:
+        return self.tiles[number]
+
+    def __iter__(self) -> Iterator[Box]:
+        return iter(self.tiles)
+
+    @cached_property
+    def _tree(self) -> _Node:
+        return _build_tree(list(enumerate(self.tiles)))
+
+    def under(self, box: Box) -> Iterator[tuple[int, Box]]:
+        """The number and box of each tile that shares elements with ``box``."""
+        pending = [self._tree] if self.tiles else []
+        while pending:
+            bounds, content = pending.pop()
+            if bounds.intersect(box) is None:
+                continue
+            if isinstance(content, int):
+                yield content, bounds
+            else:
+                pending += reversed(content)
+
+    def check_disjoint(self) -> None:
+        for number, box in enumerate(self.tiles):
+            for other, other_box in self.under(box):
+                if other != number:
+                    raise CoverageError(f"has shards {box} and {other_box} that overlap")
+
+    def hole(self, region: Box) -> Box | None:
+        """A part of ``region`` that no tile holds. The tiles must be disjoint."""
+        covered = [part for _, box in self.under(region) if (part := box.intersect(region))]
+        if sum(part.numel for part in covered) == region.numel:
+            return None
+        if not covered:
+            return region
+        return next(filter(None, map(self.hole, _around(covered[len(covered) // 2], region))))
+
+
+Tiling = Grid | Mosaic
+_Node = tuple[Box, "int | tuple[_Node, _Node]"]
+
+
+def _build_tree(tiles: list[tuple[int, Box]]) -> _Node:
+    if len(tiles) == 1:
+        return tiles[0][1], tiles[0][0]
+    starts_per_dim = list(zip(*(box.offsets for _, box in tiles), strict=True))
+    dim = max(range(len(starts_per_dim)), key=lambda dim: len(set(starts_per_dim[dim])), default=None)
+    if dim is not None:
+        tiles.sort(key=lambda tile: tile[1].offsets[dim])
+    low, high = _build_tree(tiles[: len(tiles) // 2]), _build_tree(tiles[len(tiles) // 2 :])
+    offsets, stops = tuple(map(min, starts_per_dim)), map(max, low[0].stops, high[0].stops)
+    return Box(offsets, tuple(stop - start for start, stop in zip(offsets, stops, strict=True))), (low, high)
+
+
+def _around(inner: Box, outer: Box) -> Iterator[Box]:
+    """Boxes that together are ``outer`` without ``inner``."""
+    for dim, (start, stop) in enumerate(zip(inner.offsets, inner.stops, strict=True)):
+        yield outer.along(dim, outer.offsets[dim], start - outer.offsets[dim])
+        yield outer.along(dim, stop, outer.stops[dim] - stop)
+        outer = outer.along(dim, start, stop - start)
+
+
+@lru_cache(maxsize=256)  # most tensors of a model share their shape and cuts with many others
+def tile(shape: Shape, boxes: tuple[Box, ...]) -> tuple[Tiling, Sequence[Sequence[int]]]:
+    """Prove that ``boxes`` cover ``shape`` exactly. Equal boxes are replicas, and empty ones are passed over.
+
+    Returns the tiling and, for each tile, its positions in ``boxes``.
+    """
+    holders: dict[Box, list[int]] = {}
+    for position, box in enumerate(boxes):
+        if len(box.offsets) != len(shape) or (box.numel and not box.fits(shape)):
+            raise CoverageError(f"has a shard {box} that lies outside its shape {list(shape)}")
+        if box.numel:
+            holders.setdefault(box, []).append(position)
+    if not prod(shape):
+        return Grid.whole(shape), []
+
+    grid = Grid(tuple(tuple(sorted({0, size, *(box.offsets[d] for box in holders)})) for d, size in enumerate(shape)))
+    if prod(grid.counts) == len(holders) and all(box in holders for box in grid):
+        return grid, [holders[box] for box in grid]
+
+    mosaic = Mosaic(tuple(holders))
+    mosaic.check_disjoint()
+    if hole := mosaic.hole(Box.whole(shape)):
+        raise CoverageError(f"has a hole: no shard holds {hole}")
+    return mosaic, list(holders.values())

@@ -1,0 +1,1 @@
+"""Bytes: ranged reads, staged writes and the commit."""

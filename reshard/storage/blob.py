@@ -1,0 +1,164 @@
+"""Bytes that can be read at any offset, and the checksums that guard parts of them."""
+
+from __future__ import annotations
+
+import io
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from zlib_ng.zlib_ng import crc32
+
+from reshard.errors import DamagedError, damaged
+
+Bytes = NDArray[np.uint8]  # flat and contiguous
+
+
+class Blob(ABC):
+    """A file, an object in a store, memory, or a decoder over one of these. Threads may share it."""
+
+    name: str  # for messages
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """Raises DamagedError if the blob is missing."""
+
+    @property
+    def version(self) -> str:
+        """A text that changes when the content does, as far as can be told without reading it."""
+        return str(self.size)
+
+    @abstractmethod
+    def read_into(self, offset: int, out: Bytes) -> None:
+        """Fill all of ``out``, or raise."""
+
+    def read(self, offset: int = 0, size: int | None = None) -> bytes:
+        size = self.size - offset if size is None else size
+        self.require(offset, size)
+        out = np.empty(size, np.uint8)
+        self.read_into(offset, out)
+        return out.tobytes()
+
+    def require(self, offset: int, size: int) -> None:
+        """Refuse a range that the blob does not hold."""
+        if offset < 0 or size < 0:
+            raise damaged(self.name, "is described by a negative offset or size")
+        if offset + size > self.size:
+            raise damaged(self.name, f"is cut short: it has {self.size:,} bytes, but needs {offset + size:,}")
+
+
+class Memory(Blob):
+    def __init__(self, buffer: Bytes | bytes, name: str = "memory") -> None:
+        self.buffer = np.frombuffer(buffer, np.uint8) if isinstance(buffer, bytes) else buffer
+        self.name = name
+
+    @property
+    def size(self) -> int:
+        return len(self.buffer)
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        self.require(offset, len(out))
+        out[:] = self.buffer[offset : offset + len(out)]
+
+
+class Chunked(Blob):
+    """Blobs of one size, end to end."""
+
+    def __init__(self, name: str, size: int, chunk_size: int, chunk: Callable[[int], Blob]) -> None:
+        self.name, self._size, self._chunk_size, self._chunk = name, size, chunk_size, chunk
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    def require(self, offset: int, size: int) -> None:
+        super().require(offset, size)
+        for number, start, length in split_range(offset, size, self._chunk_size):
+            self._chunk(number).require(start, length)
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        for number, start, length in split_range(offset, len(out), self._chunk_size):
+            self._chunk(number).read_into(start, out[:length])
+            out = out[length:]
+
+
+class BlobFile(io.RawIOBase):
+    """A range of a blob as a file object, for libraries that parse one."""
+
+    def __init__(self, blob: Blob, start: int, size: int) -> None:
+        self._blob, self._start, self._size, self._position = blob, start, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError("seek before the start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        out = np.frombuffer(buffer, np.uint8)[: max(self._size - self._position, 0)]
+        if len(out):
+            self._blob.read_into(self._start + self._position, out)
+        self._position += len(out)
+        return len(out)
+
+
+def split_range(offset: int, size: int, block_size: int) -> list[tuple[int, int, int]]:
+    """A byte range as (block number, start within the block, length) for each block that it touches."""
+    parts = []
+    while size > 0:
+        number, start = divmod(offset, block_size)
+        length = min(size, block_size - start)
+        parts.append((number, start, length))
+        offset, size = offset + length, size - length
+    return parts
+
+
+@dataclass(eq=False, slots=True)
+class Extent:
+    """A range of a blob, with a CRC-32 for each block of it if the format has them.
+
+    Tensors that share stored bytes must share the extent, so that its checksums are checked once.
+    """
+
+    blob: Blob
+    start: int
+    size: int
+    crcs: Sequence[int] = ()
+    block_size: int = 0  # 0: the whole extent is one block
+
+    def __post_init__(self) -> None:
+        self.blob.require(self.start, self.size)
+        self.block_size = self.block_size or max(self.size, 1)
+
+    @staticmethod
+    def whole(blob: Blob) -> Extent:
+        return Extent(blob, 0, blob.size)
+
+    def block(self, number: int) -> range:
+        """The bytes of one block, counted from the start of the extent."""
+        return range(number * self.block_size, min((number + 1) * self.block_size, self.size))
+
+    def read(self) -> bytes:
+        """All the bytes, checked. For metadata: tensor data goes through the engine."""
+        data = self.blob.read(self.start, self.size)
+        for number, expected in enumerate(self.crcs):
+            block = self.block(number)
+            if crc32(memoryview(data)[block.start : block.stop]) != expected:
+                raise self.mismatch(number)
+        return data
+
+    def mismatch(self, number: int) -> DamagedError:
+        block = self.block(number)
+        first, last = self.start + block.start, self.start + block.stop
+        return damaged(self.blob.name, f"fails its checksum in bytes {first:,} to {last:,}")

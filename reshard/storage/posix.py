@@ -1,0 +1,72 @@
+"""System calls that the os module lacks, each with a fallback for systems without it."""
+
+import ctypes
+import errno
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+_SYNC_FILE_RANGE_WRITE = 2
+
+
+def _function(name: str, *argtypes: type) -> Callable[..., int] | None:
+    function = getattr(_libc, name, None)
+    if function is not None:
+        function.argtypes = argtypes
+    return function
+
+
+_sync_file_range = _function("sync_file_range", ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+_syncfs = _function("syncfs", ctypes.c_int)
+_renameat2 = _function("renameat2", ctypes.c_int, ctypes.c_char_p, ctypes.c_int, ctypes.c_char_p, ctypes.c_uint)
+
+
+class Descriptor:
+    """A file descriptor that closes with its last reference, so a cache can drop it while a thread still uses it."""
+
+    __slots__ = ("_errors", "fd")
+
+    def __init__(self, fd: int, errors: list[OSError] | None = None) -> None:
+        self.fd, self._errors = fd, errors
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        try:
+            close(self.fd)
+        except OSError as error:  # NFS reports failed writes here
+            if self._errors is not None:
+                self._errors.append(error)
+
+
+def start_writeback(fd: int, offset: int, size: int) -> None:
+    """Have the disk work while we do, instead of all at the final sync. Errors surface there."""
+    if _sync_file_range:
+        _sync_file_range(fd, offset, size, _SYNC_FILE_RANGE_WRITE)
+
+
+def sync(path: Path) -> None:
+    """Make one file, or one folder's list of names, durable."""
+    handle = Descriptor(os.open(path, os.O_RDONLY))
+    try:
+        os.fsync(handle.fd)
+    except OSError as error:
+        # Some network and FUSE file systems cannot sync a folder.
+        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP)):
+            raise
+
+
+def sync_file_system(fd: int) -> bool:
+    """Make everything on a file system durable. False if this system cannot."""
+    if _syncfs is None:
+        return False
+    if _syncfs(fd):
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return True
+
+
+def exchange(a: Path, b: Path) -> bool:
+    """Swap two paths in one step. False if this system or file system cannot."""
+    return _renameat2 is not None and not _renameat2(_AT_FDCWD, bytes(a), _AT_FDCWD, bytes(b), _RENAME_EXCHANGE)

@@ -1,0 +1,183 @@
+"""Writing to a disk: beside the target, then sync, then rename.
+
+::
+
+    .step_1000.partial/
+        lock     held by the one process that may commit
+        new      the file or folder that becomes step_1000
+        old      the checkpoint that it replaces, for a moment, where two paths cannot be swapped in one step
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
+from pathlib import Path
+
+from reshard.errors import ReshardError, warn
+from reshard.storage import posix
+from reshard.storage.blob import Bytes
+from reshard.storage.folder import Staging
+from reshard.storage.local import MAX_OPEN_FILES
+from reshard.text import format_size
+
+PARTIAL_SUFFIX = ".partial"
+_MANY_FILES = 256  # from here on, one sync of the file system beats one for each file
+_WRITEBACK_BYTES = 256 << 10  # smaller writes are left for the kernel to merge
+
+
+def work_folder(target: Path) -> Path:
+    return target.with_name(f".{target.name}{PARTIAL_SUFFIX}")
+
+
+def is_taken(target: Path) -> bool:
+    """Whether something would be lost by writing ``target``. People often make an empty folder for it first."""
+    return any(target.iterdir()) if target.is_dir() else os.path.lexists(target)
+
+
+@contextlib.contextmanager
+def _writing(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        step = "Free some space, or write to another disk." if full else "Check the folder's permissions and its disk."
+        raise ReshardError(f"Cannot write {target}: {error.strerror or error}. {step}") from None
+
+
+def _create(root: Path, errors: list[OSError], key: str) -> posix.Descriptor:
+    path = root / key
+    try:
+        return posix.Descriptor(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), errors)
+    except FileNotFoundError:
+        if not root.parent.is_dir():
+            raise
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return posix.Descriptor(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), errors)
+
+
+class LocalWriter(Staging):
+    """Writes into a target that another process has begun and will commit. Here ``commit`` only makes it durable."""
+
+    def __init__(self, target: Path) -> None:
+        self.target = target
+        self.work = work_folder(target)
+        self.root = self.work / "new"
+        self._keys: set[str] = set()
+        self._close_errors: list[OSError] = []
+        self._open = lru_cache(MAX_OPEN_FILES)(partial(_create, self.root, self._close_errors))
+
+    def reserve(self, sizes: Mapping[str, int]) -> None:
+        with _writing(self.target):
+            needed, free = sum(sizes.values()), shutil.disk_usage(self.work).free
+        if needed > free:
+            raise ReshardError(
+                f"{self.target} needs {format_size(needed)}, but its disk has {format_size(free)} free. "
+                "Free some space, or write to another disk."
+            )
+
+    def write(self, key: str, offset: int, data: Bytes | bytes) -> None:
+        with _writing(self.target):
+            handle = self._open(key)
+            self._keys.add(key)
+            view = memoryview(data)  # type: ignore[arg-type, unused-ignore]
+            done = 0
+            while done < len(view):
+                done += os.pwrite(handle.fd, view[done:], offset + done)
+            if done >= _WRITEBACK_BYTES:
+                posix.start_writeback(handle.fd, offset, done)
+
+    def put(self, key: str, data: bytes) -> None:
+        self.write(key, 0, data)
+
+    def commit(self) -> None:
+        with _writing(self.target):
+            self._open.cache_clear()
+            if self._close_errors:
+                raise self._close_errors[0]
+            if len(self._keys) >= _MANY_FILES:
+                folder = posix.Descriptor(os.open(self.work, os.O_RDONLY))
+                if posix.sync_file_system(folder.fd):
+                    return
+            folders = {self.root / parent for key in self._keys for parent in Path(key).parents}
+            with ThreadPoolExecutor(8) as pool:
+                list(pool.map(posix.sync, [*(self.root / key for key in self._keys), *folders]))
+
+    def close(self, error: BaseException | None) -> None:
+        self._open.cache_clear()
+
+
+class LocalStaging(LocalWriter):
+    """Begins a target, holds its lock, and commits it."""
+
+    def __init__(self, target: Path, *, overwrite: bool = False) -> None:
+        super().__init__(target)
+        self._overwrite = overwrite
+        self._old = self.work / "old"
+        self._made_parents = [parent for parent in target.parents if not parent.exists()]
+        with _writing(target):
+            self._lock: posix.Descriptor | None = self._take_lock()
+            self._restore_old()
+            if os.path.lexists(self.root):
+                warn(f"An earlier run left {target} unfinished. Starting afresh, in place of its {self.work}.")
+                _remove(self.root)
+
+    def _take_lock(self) -> posix.Descriptor:
+        path = self.work / "lock"
+        while True:
+            self.work.mkdir(parents=True, exist_ok=True)
+            lock = posix.Descriptor(os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
+            try:
+                fcntl.flock(lock.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ReshardError(
+                    f"Another process is writing {self.target}. Wait for it, or choose another target."
+                ) from None
+            # Its last holder may have removed the file between our open and our lock.
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(lock.fd), path.stat()):
+                    return lock
+
+    def _restore_old(self) -> None:
+        """Undo a replacement that stopped between its two renames."""
+        if os.path.lexists(self._old) and not os.path.lexists(self.target):
+            self._old.rename(self.target)
+        _remove(self._old)
+
+    def commit(self) -> None:
+        super().commit()
+        with _writing(self.target):
+            if not is_taken(self.target):
+                if self.target.is_dir() and not self.root.is_dir():
+                    self.target.rmdir()
+                self.root.rename(self.target)
+            elif not self._overwrite:
+                raise ReshardError(f"{self.target} appeared while it was being written. Choose another target.")
+            elif not posix.exchange(self.root, self.target):
+                self.target.rename(self._old)
+                self.root.rename(self.target)
+            for path in (self.target, *self._made_parents):
+                posix.sync(path.parent)
+
+    def close(self, error: BaseException | None) -> None:
+        super().close(error)
+        with contextlib.suppress(OSError):  # the next run clears what is left
+            self._restore_old()
+            _remove(self.root)
+            _remove(self.work)
+            for parent in self._made_parents:
+                parent.rmdir()
+        self._lock = None
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Lazy changes to a checkpoint. None of them touches tensor data."""

@@ -1,0 +1,68 @@
+"""Casts among float types, rounded as torch rounds them."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.dtypes import DTYPES, Array, DType
+from reshard.checkpoint.pieces import Mapped, Piece
+from reshard.checkpoint.tensor import Tensor
+from reshard.errors import warn
+from reshard.sharding.box import Box
+from reshard.text import some
+from reshard.transforms.select import matching
+from reshard.transforms.views import SameShape
+
+_FLOAT32 = DTYPES["float32"]
+
+
+class _Cast(SameShape):
+    def __init__(self, source: Tensor, dtype: DType, name: str) -> None:
+        super().__init__(source)
+        self.dtype, self._name = dtype, name
+        self._overflowed = False
+
+    def pieces(self, box: Box) -> Iterator[Piece]:
+        return (Piece(piece.box, Mapped(self._convert, piece.data, self.dtype)) for piece in self.source.pieces(box))
+
+    def _convert(self, values: Array, out: Array) -> None:
+        with np.errstate(all="ignore", over="call", call=self._warn_of_overflow):
+            np.copyto(out, values, casting="unsafe")
+
+    def _warn_of_overflow(self, kind: str, flag: int) -> None:
+        if not self._overflowed:
+            self._overflowed = True
+            warn(f"Some values of {self._name!r} are too large for {self.dtype} and became infinite.")
+
+
+def cast(tensor: Tensor, dtype: DType, name: str) -> Tensor:
+    if tensor.dtype is dtype:
+        return tensor
+    # torch goes through float32, which can round twice, and so must we to give the same bits.
+    if _FLOAT32 not in (tensor.dtype, dtype):
+        tensor = _Cast(tensor, _FLOAT32, name)
+    return _Cast(tensor, dtype, name)
+
+
+def cast_floats(checkpoint: Checkpoint, dtype: DType, keep: Sequence[str] = ()) -> Checkpoint:
+    """Cast every float tensor but those that match ``keep``, and say so in the config."""
+    kept = {checkpoint.tensors[name] for name in matching(keep, list(checkpoint.tensors), "--keep-dtype")}
+    changed = {name: t for name, t in checkpoint.tensors.items() if t.dtype.is_castable and t not in kept}
+    steps = [name for name, t in changed.items() if name.endswith(".step") and t.dtype.itemsize > dtype.itemsize == 2]
+    if steps:
+        warn(f"{dtype} rounds large step counts ({some(steps, 1)}). To keep them exact, add --keep-dtype '*.step'.")
+    result = checkpoint.map_tensors(lambda name, tensor: cast(tensor, dtype, name) if name in changed else tensor)
+    config = checkpoint.config()
+    return result if config is None else result.with_config(_with_dtype(config, dtype))
+
+
+def _with_dtype(config: dict[str, object], dtype: DType, *, nested: bool = False) -> dict[str, object]:
+    """transformers 4 calls the key ``torch_dtype``, 5 calls it ``dtype``; sub-configs may repeat it."""
+    keys = [key for key in ("dtype", "torch_dtype") if key in config] or ([] if nested else ["dtype"])
+    parts = {
+        key: _with_dtype(part, dtype, nested=True)
+        for key, part in config.items()
+        if isinstance(part, dict) and key.endswith("_config") and key != "quantization_config"
+    }
+    return config | parts | dict.fromkeys(keys, dtype.name)

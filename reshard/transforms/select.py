@@ -1,0 +1,61 @@
+"""Choosing entries by name, and among replicas."""
+
+from collections.abc import Iterator, Sequence
+
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.pieces import Data, Mapped, Piece, Reduced, Replicas
+from reshard.errors import ReshardError, warn
+from reshard.sharding.box import Box
+from reshard.sharding.names import glob
+from reshard.text import count, some, suggest
+from reshard.transforms.views import SameShape
+
+
+def matching(patterns: Sequence[str], names: Sequence[str], option: str) -> set[str]:
+    """The names that match any pattern. A pattern that matches none is a mistake."""
+    matched: set[str] = set()
+    for pattern in patterns:
+        found = list(filter(glob(pattern).fullmatch, names))
+        if not found:
+            raise ReshardError(f"{option} {pattern!r} matches nothing.{suggest(pattern, names)}")
+        matched.update(found)
+    return matched
+
+
+def chosen(names: Sequence[str], include: Sequence[str], exclude: Sequence[str]) -> set[str]:
+    included = matching(include, names, "--include") if include else set(names)
+    kept = included - matching(exclude, names, "--exclude")
+    if names and not kept:
+        raise ReshardError("--exclude leaves nothing of the checkpoint. Use a narrower pattern.")
+    return kept
+
+
+def strip_prefix(checkpoint: Checkpoint, prefix: str) -> Checkpoint:
+    """Take a prefix off the names that have it. ``model`` means ``model.`` where every such name goes on with a dot."""
+    names = checkpoint.names
+    having = [name for name in names if name.startswith(prefix)]
+    if not having:
+        raise ReshardError(f"No name starts with --strip-prefix {prefix!r}.{suggest(prefix, names)}")
+    if all(name.startswith(f"{prefix}.") for name in having):
+        prefix += "."
+    if prefix in having:
+        raise ReshardError(f"--strip-prefix {prefix!r} is a whole name, and would leave it none. Use a shorter prefix.")
+    if len(having) < len(names):
+        others = [name for name in names if not name.startswith(prefix)]
+        warn(f"Kept {count(len(others), 'name')} without the prefix {prefix!r} unchanged: {some(others, 3)}.")
+    return checkpoint.renamed({name: name.removeprefix(prefix) for name in names})
+
+
+def _first_copy(data: Data) -> Data:
+    if isinstance(data, Replicas):
+        return _first_copy(data.sources[0])
+    if isinstance(data, Reduced):
+        return data._replace(sources=tuple(map(_first_copy, data.sources)))
+    return data._replace(source=_first_copy(data.source)) if isinstance(data, Mapped) else data
+
+
+class FirstReplica(SameShape):
+    """Takes the first of stored replicas, and does not read the others."""
+
+    def pieces(self, box: Box) -> Iterator[Piece]:
+        return (Piece(piece.box, _first_copy(piece.data)) for piece in self.source.pieces(box))

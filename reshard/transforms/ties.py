@@ -1,0 +1,50 @@
+"""Hugging Face's way to tie an output head: the config says so, and the head is not stored."""
+
+from dataclasses import replace
+
+from reshard.checkpoint.checkpoint import CONFIG, Checkpoint
+from reshard.transforms.views import Agreed
+
+HEAD = "lm_head.weight"
+_EMBEDDINGS = ("shared.weight", "embed_tokens.weight", "wte.weight", "word_embeddings.weight", "embed_in.weight")
+
+
+def _named(name: str, ending: str) -> bool:
+    return name == ending or name.endswith(f".{ending}")
+
+
+def _tie_setting(checkpoint: Checkpoint) -> object:
+    config = checkpoint.config() or {}
+    text_config = config.get("text_config")
+    nested = text_config.get("tie_word_embeddings") if isinstance(text_config, dict) else None
+    return config.get("tie_word_embeddings", nested)
+
+
+def _embedding(checkpoint: Checkpoint) -> str | None:
+    for ending in _EMBEDDINGS:
+        if found := [name for name in checkpoint.tensors if _named(name, ending)]:
+            return found[0] if len(found) == 1 else None
+    return None
+
+
+def with_tied_head(checkpoint: Checkpoint, head: str = HEAD) -> Checkpoint:
+    """Add the head under the name ``head``, if the config implies one that is not stored."""
+    if not _named(head, HEAD) or any(_named(name, HEAD) for name in checkpoint.names):
+        return checkpoint
+    # transformers 4 leaves the key out of a config when it is true.
+    tied = CONFIG in checkpoint.assets and _tie_setting(checkpoint) is not False
+    if not tied or (embedding := _embedding(checkpoint)) is None:
+        return checkpoint
+    return replace(checkpoint, tensors={**checkpoint.tensors, head: checkpoint.tensors[embedding]})
+
+
+def without_tied_head(checkpoint: Checkpoint) -> Checkpoint:
+    """Leave out a head that the config ties. Where the source stores both, they are compared as they are read."""
+    heads = [name for name in checkpoint.tensors if _named(name, HEAD)]
+    if len(heads) != 1 or _tie_setting(checkpoint) is not True or (embedding := _embedding(checkpoint)) is None:
+        return checkpoint
+    tensors = dict(checkpoint.tensors)
+    if (head := tensors.pop(heads[0])) is not tensors[embedding]:
+        advice = f"The {CONFIG} ties them: if they were trained apart, set its tie_word_embeddings to false."
+        tensors[embedding] = Agreed(tensors[embedding], head, (embedding, heads[0]), advice)
+    return replace(checkpoint, tensors=tensors)
