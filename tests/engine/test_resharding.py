@@ -1,0 +1,158 @@
+"""Random source and target tilings, against NumPy slicing."""
+
+import tempfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zarr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import reshard
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.dtypes import dtype_named
+from reshard.checkpoint.pieces import stored
+from reshard.engine.budget import Budget
+from reshard.engine.checksums import Digest
+from reshard.engine.execute import Executor
+from reshard.engine.jobs import FillJob, Slot, Transfer, WriteJob
+from reshard.formats.base import WriteOptions
+from reshard.formats.registry import TARGETS
+from reshard.ops.convert import write
+from reshard.sharding.box import Box
+from reshard.storage.blob import Blob, Extent
+from reshard.storage.staging import LocalStaging
+from reshard.transforms.views import Placed
+from tests.support.tensors import boxes_in, lazy, numbered, part, shapes, tilings
+
+budgets = st.builds(Budget, st.integers(1, 3), st.sampled_from([16, 40, 256, 1 << 16]))
+
+
+class CountingBlob(Blob):
+    name = "counted"
+
+    def __init__(self, data):
+        self.data, self.reads = bytearray(data), []
+
+    @property
+    def size(self):
+        return len(self.data)
+
+    def read_into(self, offset, out):
+        self.reads.append(len(out))
+        out[:] = np.frombuffer(self.data, np.uint8, len(out), offset)
+
+
+class Storage:
+    """Stores arrays with their dims in any order, with gaps, and with checksums from the standard library."""
+
+    def __init__(self, order=None, step=1, block_size=0):
+        self.order, self.step, self.block_size, self.blobs = order, step, block_size, []
+
+    def __call__(self, array):
+        order = list(range(array.ndim)) if self.order is None else self.order
+        spaced = np.zeros((*(array.shape[dim] for dim in order), self.step), array.dtype)
+        view = spaced[..., 0].transpose(np.argsort(order).tolist())
+        view[...] = array
+        data = spaced.tobytes()
+        block = self.block_size or len(data)
+        crcs = [zlib.crc32(data[start : start + block]) for start in range(0, len(data), block)]
+        self.blobs.append(CountingBlob(b"pad" + data))
+        extent = Extent(self.blobs[-1], 3, len(data), crcs, self.block_size)
+        return stored(extent, dtype_named(array.dtype), array.shape, 0, view.strides)
+
+    @property
+    def bytes_read(self):
+        return sum(sum(blob.reads) for blob in self.blobs)
+
+
+def storages(ndim):
+    return st.builds(Storage, st.none() | st.permutations(range(ndim)), st.integers(1, 2), st.sampled_from([0, 7, 64]))
+
+
+def write_boxes(tensor, boxes, budget, block_size=0):
+    sizes = [np.prod(lengths, dtype=int) * tensor.dtype.itemsize for _, lengths in boxes]
+    slots = [Slot(Box(*box), str(i), 0, Digest(int(sizes[i]), block_size)) for i, box in enumerate(boxes)]
+    files = [bytearray(size) for size in sizes]
+
+    def store(key, offset, data):
+        files[int(key)][offset : offset + len(data)] = bytes(data)
+
+    Executor(budget).run([WriteJob(Transfer("w", tensor, slots), store)])
+    return files, slots
+
+
+@settings(max_examples=300)
+@given(st.data(), shapes, budgets, st.sampled_from([np.uint8, np.int16, np.float32, np.complex128]))
+def test_any_tiling_to_any_tiling(data, shape, budget, dtype):
+    array = numbered(*shape, dtype=dtype)
+    source = lazy(array, data.draw(tilings(shape)), data.draw(storages(len(shape))))
+    targets = data.draw(tilings(shape))
+    files, slots = write_boxes(source, targets, budget, block_size=10)
+    for box, file, slot in zip(targets, files, slots, strict=True):
+        assert file == part(array, *box).tobytes()
+        assert slot.digest.crcs == [zlib.crc32(file[start : start + 10]) for start in range(0, len(file), 10)]
+
+
+@settings(max_examples=200)
+@given(st.data(), shapes, budgets)
+def test_any_box_into_a_strided_array(data, shape, budget):
+    array = numbered(*shape)
+    source = lazy(array, data.draw(tilings(shape)), data.draw(storages(len(shape))))
+    box = data.draw(boxes_in(shape))
+    out = np.zeros(box[1], array.dtype, order=data.draw(st.sampled_from("CF")))
+    Executor(budget).run([FillJob("w", source, Box(*box), out)])
+    np.testing.assert_array_equal(out, part(array, *box))
+
+
+@settings(max_examples=200)
+@given(st.data(), shapes.filter(all), budgets)
+def test_a_flipped_bit_never_reaches_the_result(data, shape, budget):
+    array, storage = numbered(*shape), data.draw(storages(len(shape)))
+    source = lazy(array, data.draw(tilings(shape)), storage)
+    list(source.pieces(source.box))
+    blob = data.draw(st.sampled_from(storage.blobs))
+    blob.data[data.draw(st.integers(3, blob.size - 1))] ^= 1 << data.draw(st.integers(0, 7))
+    box = data.draw(boxes_in(shape))
+    out = np.zeros(box[1], array.dtype)
+    try:
+        Executor(budget).run([FillJob("w", source, Box(*box), out)])
+    except reshard.ReshardError as error:
+        assert "checksum" in str(error)
+    else:
+        np.testing.assert_array_equal(out, part(array, *box))
+
+
+@settings(max_examples=80)
+@given(st.data(), shapes, budgets, st.booleans())
+def test_any_tiling_through_zarr(data, shape, budget, packed):
+    array, targets = numbered(*shape), data.draw(tilings(shape))
+    spec = reshard.EnumerableShardingSpec(reshard.ShardMetadata(*box, f"rank:{i}/cpu") for i, box in enumerate(targets))
+    checkpoint = Checkpoint("test", "memory", {"w": Placed(lazy(array, data.draw(tilings(shape))), spec)})
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "w.zarr"
+        with LocalStaging(path) as staging:
+            write(TARGETS["zarr"].write(checkpoint, WriteOptions(packed)), staging, Executor(budget))
+            staging.commit()
+        tensor = reshard.open(path)["w"]
+        assert [(shard.shard_offsets, shard.shard_lengths) for shard in tensor.shards] == list(targets)
+        np.testing.assert_array_equal(tensor.numpy(), array, strict=True)
+        if not packed:
+            np.testing.assert_array_equal(zarr.open_group(path, mode="r")["w"][...], array)
+
+
+@pytest.mark.parametrize("block_size", [0, 1000])
+def test_rows_to_columns_reads_each_byte_once(block_size):
+    array, storage = numbered(16, 64, 64), Storage(block_size=block_size)
+    source = lazy(array, [((row, 0, 0), (4, 64, 64)) for row in range(0, 16, 4)], storage)
+    write_boxes(source, [((0, 0, column), (16, 64, 8)) for column in range(0, 64, 8)], Budget(3, 5000))
+    assert storage.bytes_read == array.nbytes
+
+
+def test_a_transposed_source_is_not_read_once_for_each_band():
+    array, storage = numbered(64, 4096), Storage(order=[1, 0])
+    [file], _ = write_boxes(lazy(array, None, storage), [((0, 0), array.shape)], Budget(2, 1 << 15))
+    assert file == array.tobytes()
+    assert storage.bytes_read <= 2 * array.nbytes

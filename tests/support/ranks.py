@@ -1,0 +1,59 @@
+"""Real gloo process groups. Ranks are forked from a server that has imported torch once, so they start at once."""
+
+import datetime
+import multiprocessing
+import pickle
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "torch.distributed.checkpoint",
+        "torch.distributed.fsdp",
+        "torch.distributed.tensor.parallel",
+        "pytest",
+    ]
+)
+
+
+def _rank_main(function, arguments, rank, world_size, folder, timeout):
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+    try:
+        limit = datetime.timedelta(seconds=timeout)
+        dist.init_process_group("gloo", f"file://{folder}/store", limit, world_size, rank)
+        result = function(*arguments)
+        dist.barrier()
+        dist.destroy_process_group()
+        (folder / f"result-{rank}").write_bytes(pickle.dumps(result))
+    except BaseException:
+        (folder / f"error-{rank}").write_text(f"rank {rank}: {traceback.format_exc()}")
+        raise SystemExit(1) from None
+
+
+def run_ranks(world_size, function, *arguments, timeout=240):
+    """Call a module-level function on each rank, and return the results in rank order."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        ranks = [
+            _context.Process(target=_rank_main, args=(function, arguments, rank, world_size, folder, timeout))
+            for rank in range(world_size)
+        ]
+        for process in ranks:
+            process.start()
+        deadline = time.monotonic() + timeout
+        while any(p.is_alive() for p in ranks) and not any(p.exitcode for p in ranks) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        codes = [process.exitcode for process in ranks]
+        for process in ranks:
+            process.kill()
+            process.join()
+        errors = "\n".join(path.read_text() for path in sorted(folder.glob("error-*")))
+        assert codes == [0] * world_size, f"exit codes {codes}\n{errors}"
+        return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(world_size)]
