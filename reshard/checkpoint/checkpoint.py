@@ -26,6 +26,7 @@ class Checkpoint:
     paths: Mapping[str, EntryPath] = field(default_factory=dict)  # of nested entries
     assets: Mapping[str, Callable[[], Extent]] = field(default_factory=dict)  # config, tokenizer and the like, by file
     damage: Mapping[str, DamagedError] = field(default_factory=dict)  # entries of which only the name is known
+    origins: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the stored names behind a changed entry
 
     @property
     def names(self) -> list[str]:
@@ -44,6 +45,9 @@ class Checkpoint:
 
     def path(self, name: str) -> EntryPath:
         return self.paths.get(name, (name,))
+
+    def origin(self, name: str) -> tuple[str, ...]:
+        return self.origins.get(name, (name,))
 
     def config(self) -> dict[str, Any] | None:
         """The model's Hugging Face config, if the checkpoint carries one."""
@@ -80,6 +84,6 @@ class Checkpoint:
             return {new_names[name]: entry for name, entry in entries.items() if name in new_names}
 
         paths = {new: renamed_path(self.paths[old], new) for old, new in new_names.items() if old in self.paths}
-        return replace(
-            self, tensors=moved(self.tensors), objects=moved(self.objects), damage=moved(self.damage), paths=paths
-        )
+        origins = {new: self.origin(old) for old, new in new_names.items() if self.origin(old) != (new,)}
+        tensors, objects, damage = moved(self.tensors), moved(self.objects), moved(self.damage)
+        return replace(self, tensors=tensors, objects=objects, damage=damage, paths=paths, origins=origins)

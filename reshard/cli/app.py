@@ -74,6 +74,7 @@ def convert_command(
     mesh: Annotated[
         str | None, Option(metavar="dp=2,tp=4", help="The target's mesh. Default: the source's shards.")
     ] = None,
+    layout: Annotated[str | None, Option(metavar="FILE", help="The target's mesh and rules, in TOML or JSON.")] = None,
     packed: Annotated[
         bool | None, Option("--packed/--no-packed", help="zarr: a few large files, not one a shard.")
     ] = None,
@@ -92,6 +93,7 @@ def convert_command(
             dst,
             to=to,
             mesh=mesh,
+            layout=layout,
             packed=packed,
             assets_from=assets_from,
             max_shard_size=max_shard_size,

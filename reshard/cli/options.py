@@ -17,10 +17,15 @@ def _reading(kind: Any, metavar: str, help: str) -> Any:
 
 
 _READING = {
+    "from_layout": _reading(str, "FILE", "The layout of rank files that record none."),
+    "missing_chunks": _reading(str, "error|fill", "What an absent chunk of someone else's zarr array means."),
     "replicas": _reading(str, "check|first", "Compare stored replicas (the default), or take the first."),
     "include": _reading(list[str], "GLOB", "Take only these names; * crosses dots. May be repeated."),
     "exclude": _reading(list[str], "GLOB", "Leave these names out. May be repeated."),
     "strip_prefix": _reading(str, "PREFIX", "Take this off the start of names."),
+    "rename": _reading(list[str], "OLD=NEW", "Rename entries; each * in NEW is what that * matched. May be repeated."),
+    "recipe": _reading(str, "NAME|FILE", "Change names and shapes for another framework, such as megatron-to-hf."),
+    "config": _reading(str, "FILE", "The model's sizes, for a recipe, where the source lacks them."),
     "dtype": _reading(str, "DTYPE", "Cast floats to bf16, fp16, fp32 or fp64. Integers and fp8 stay."),
     "keep_dtype": _reading(list[str], "GLOB", "Do not cast these names. May be repeated."),
 }

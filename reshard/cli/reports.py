@@ -3,7 +3,7 @@
 from reshard.cli.output import BOLD, GREEN, RED, print_table, say
 from reshard.ops.convert import Conversion
 from reshard.ops.diff import Diff, Difference
-from reshard.text import count, format_size
+from reshard.text import count, format_size, some
 
 
 def print_conversion(result: Conversion) -> None:
@@ -15,6 +15,9 @@ def print_conversion(result: Conversion) -> None:
             GREEN,
         )
         return
+    if result.origins:
+        print_table(["target", "made from"], [[name, some(sources, 4)] for name, sources in result.origins.items()])
+        say()
     say(f"Dry run: {result.source} ({result.source_format}) to {what}. Nothing was written.", BOLD)
     say(f"tensors      {result.tensors:,}")
     say(f"to read      {format_size(result.bytes_to_read)}")

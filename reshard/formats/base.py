@@ -19,6 +19,7 @@ class Source:
 
     folder: Folder
     file: str | None = None
+    fill_missing_chunks: bool = False  # the user vouches that a foreign zarr array left out chunks of its fill value
 
     def __str__(self) -> str:
         return self.folder.file(self.file).name if self.file else str(self.folder)

@@ -3,14 +3,28 @@
 from reshard.errors import ReshardError
 from reshard.formats import hf, safetensors
 from reshard.formats.base import Format
+from reshard.formats.deepspeed import format as deepspeed
+from reshard.formats.foreign_zarr import format as foreign_zarr
+from reshard.formats.megatron import format as megatron
 from reshard.formats.native import format as native
-from reshard.formats.pytorch import dcp
+from reshard.formats.orbax import format as orbax
+from reshard.formats.pytorch import accelerate, dcp, hf_shards, rank_files, save_file
+from reshard.formats.ranks import format as ranks
 
 FORMATS: tuple[Format, ...] = (
     native.FORMAT,
+    ranks.FORMAT,
+    deepspeed.FORMAT,
+    megatron.FORMAT,
+    orbax.FORMAT,
+    foreign_zarr.FORMAT,
+    accelerate.FORMAT,
     dcp.FORMAT,
+    rank_files.FORMAT,
+    hf_shards.FORMAT,
     hf.FORMAT,
     safetensors.FORMAT,
+    save_file.FORMAT,
 )
 TARGETS = {format.name: format for format in FORMATS if format.write}
 

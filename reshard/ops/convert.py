@@ -22,8 +22,7 @@ from reshard.ops.reading import Reading, apply_reading, open_source
 from reshard.ops.target import check_target
 from reshard.storage.folder import Staging
 from reshard.storage.places import PathLike, local_path, locate
-from reshard.storage.staging import LocalStaging
-from reshard.transforms.place import MeshLike, place
+from reshard.transforms.place import LayoutLike, MeshLike, place
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,7 @@ class Conversion:
     peak_memory: int  # an upper bound for the whole process
     dry_run: bool
     seconds: float
+    origins: dict[str, tuple[str, ...]]  # the source entries behind each target entry that has another name
 
 
 def convert(
@@ -49,6 +49,7 @@ def convert(
     *,
     to: str | None = None,
     mesh: MeshLike | None = None,
+    layout: LayoutLike | None = None,
     packed: bool | None = None,
     assets_from: PathLike | None = None,
     max_shard_size: int | str | None = None,
@@ -68,12 +69,13 @@ def convert(
     format = target_format(to, local_path(dst).name)
     shard_size = None if max_shard_size is None else size_in_bytes(max_shard_size, "--max-shard-size")
     options = WriteOptions(packed, shard_size)
-    _check_options(format, options, placed=mesh is not None, assets=assets_from is not None)
+    placed = mesh is not None or layout is not None
+    _check_options(format, options, placed=placed, assets=assets_from is not None)
 
     source = open_source(src, reading)
     checkpoint = apply_reading(source if assets_from is None else _with_assets(source, assets_from), reading)
-    if mesh is not None:
-        checkpoint = place(checkpoint, mesh)
+    if placed:
+        checkpoint = place(checkpoint, mesh, layout)
     assert format.write is not None
     sink = format.write(checkpoint, options)
     found = survey(transfer.tensor for transfer in sink.transfers)
@@ -83,7 +85,7 @@ def convert(
     peak_memory = _memory_so_far() + budget.peak_bytes
 
     if not dry_run:
-        with LocalStaging(target, overwrite=overwrite) as staging:
+        with target.begin() as staging:
             write(sink, staging, Executor(budget), progress)
             staging.commit()
     return Conversion(
@@ -98,6 +100,7 @@ def convert(
         peak_memory=peak_memory,
         dry_run=dry_run,
         seconds=time.perf_counter() - started,
+        origins=dict(checkpoint.origins),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Literal, TypedDict
 
 from reshard.checkpoint.checkpoint import Checkpoint
@@ -10,9 +11,13 @@ from reshard.checkpoint.dtypes import parse_float_dtype
 from reshard.errors import InvalidError
 from reshard.formats.base import Source
 from reshard.formats.detect import find
+from reshard.formats.ranks.from_layout import read_with_layout
+from reshard.ops.recipes import ConfigLike, RecipeLike, apply_recipe
 from reshard.storage.places import PathLike, locate
 from reshard.text import suggest
 from reshard.transforms.cast import cast_floats
+from reshard.transforms.place import LayoutLike
+from reshard.transforms.rename import Renames, rename
 from reshard.transforms.select import FirstReplica, chosen, strip_prefix
 
 Patterns = str | Sequence[str] | None
@@ -21,10 +26,15 @@ Patterns = str | Sequence[str] | None
 class Reading(TypedDict, total=False):
     """Applied in this order, each seeing the names that the one before has left."""
 
+    from_layout: LayoutLike | None
+    missing_chunks: Literal["error", "fill"]
     replicas: Literal["check", "first"]
     include: Patterns
     exclude: Patterns
     strip_prefix: str | None
+    rename: Renames | None
+    recipe: RecipeLike | None
+    config: ConfigLike | None
     dtype: object
     keep_dtype: Patterns
 
@@ -36,17 +46,24 @@ def patterns(given: Patterns) -> list[str]:
 def _check(reading: Mapping[str, object]) -> None:
     for option in reading.keys() - Reading.__annotations__.keys():
         raise InvalidError(f"There is no option {option!r}.{suggest(option, Reading.__annotations__)}")
-    if reading.get("replicas", "check") not in ("check", "first"):
-        raise InvalidError(f"--replicas must be check or first, not {reading['replicas']!r}.")
+    for option, choices in (("replicas", ("check", "first")), ("missing_chunks", ("error", "fill"))):
+        if reading.get(option, choices[0]) not in choices:
+            raise InvalidError(f"--{option.replace('_', '-')} must be {' or '.join(choices)}, not {reading[option]!r}.")
+    if reading.get("config") is not None and reading.get("recipe") is None:
+        raise InvalidError("--config gives a recipe its sizes. Add --recipe, or use --assets-from to copy a config.")
     if reading.get("keep_dtype") and reading.get("dtype") is None:
         raise InvalidError("--keep-dtype has no effect without --dtype. Add --dtype, or leave it out.")
 
 
 def open_source(path: PathLike, reading: Reading | None = None) -> Checkpoint:
     """The checkpoint as it is stored."""
-    _check(reading or {})
-    format, source = find(Source(*locate(path)))
-    return format.read(source)
+    reading = reading or {}
+    _check(reading)
+    source = Source(*locate(path))
+    if (layout := reading.get("from_layout")) is not None:
+        return read_with_layout(source, layout)
+    format, source = find(source)
+    return format.read(replace(source, fill_missing_chunks=reading.get("missing_chunks") == "fill"))
 
 
 def apply_reading(checkpoint: Checkpoint, reading: Reading, *, other_names: Sequence[str] = ()) -> Checkpoint:
@@ -70,6 +87,10 @@ def apply_filters(checkpoint: Checkpoint, reading: Reading, *, other_names: Sequ
 def apply_changes(checkpoint: Checkpoint, reading: Reading) -> Checkpoint:
     if prefix := reading.get("strip_prefix"):
         checkpoint = strip_prefix(checkpoint, prefix)
+    if rules := reading.get("rename"):
+        checkpoint = rename(checkpoint, rules)
+    if (recipe := reading.get("recipe")) is not None:
+        checkpoint = apply_recipe(checkpoint, recipe, reading.get("config"))
     if (dtype := reading.get("dtype")) is not None:
         checkpoint = cast_floats(checkpoint, parse_float_dtype(dtype), patterns(reading.get("keep_dtype")))
     return checkpoint

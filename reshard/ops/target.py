@@ -7,15 +7,16 @@ from pathlib import Path
 from reshard.errors import ReshardError
 from reshard.formats.base import Source
 from reshard.formats.detect import format_of
+from reshard.storage.folder import Target
 from reshard.storage.local import LocalFolder
 from reshard.storage.places import PathLike, local_path
-from reshard.storage.staging import is_taken
+from reshard.storage.staging import LocalTarget, is_taken
 
 
 def check_target(
     path: PathLike, *, overwrite: bool, source: str | None = None, source_files: Iterable[str] = ()
-) -> Path:
-    """The real path to write. Refuses one where writing would change the source, or lose anything else."""
+) -> Target:
+    """Refuses a path where writing would change the source, or lose anything else."""
     given = local_path(path)
     target = Path(os.path.realpath(given))
     if source is not None:
@@ -29,14 +30,14 @@ def check_target(
             f"{given} is a mount point or the working folder, and cannot be replaced. Write into a folder in it."
         )
     if not taken:
-        return target
+        return LocalTarget(target, overwrite)
     if not overwrite:
         raise ReshardError(f"{given} already exists. Choose another target, or replace it with --overwrite.")
     for file in source_files:  # they may be links into the target
         _check_apart(given, target, Path(os.path.realpath(file)), file)
     if target.is_dir() and not format_of(Source(LocalFolder(target))):
         raise ReshardError(f"{given} is not a checkpoint, so --overwrite will not delete it. Choose another target.")
-    return target
+    return LocalTarget(target, overwrite)
 
 
 def _check_apart(given: Path, target: Path, source: Path, source_name: str) -> None:

@@ -54,6 +54,8 @@ class Staging(ABC):
     The key of a target that is a single file is ``""``.
     """
 
+    token: str  # by which other processes join in
+
     @abstractmethod
     def reserve(self, sizes: Mapping[str, int]) -> None:
         """Announce the files that ``write`` will fill. Refuses if they cannot fit."""
@@ -78,3 +80,15 @@ class Staging(ABC):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close(error)
+
+
+class Target(ABC):
+    """A place that may become a checkpoint. It can be pickled, and sent to the processes that help to write it."""
+
+    @abstractmethod
+    def begin(self) -> Staging:
+        """Start writing, as the one process that will commit."""
+
+    @abstractmethod
+    def join(self, token: str) -> Staging:
+        """Write into what another process has begun. ``commit`` then makes this process's part durable, no more."""

@@ -4,6 +4,7 @@
 
     .step_1000.partial/
         lock     held by the one process that may commit
+        token    shows the processes that help it that they see the same disk
         new      the file or folder that becomes step_1000
         old      the checkpoint that it replaces, for a moment, where two paths cannot be swapped in one step
 """
@@ -15,15 +16,17 @@ import errno
 import fcntl
 import os
 import shutil
+import uuid
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 
 from reshard.errors import ReshardError, warn
 from reshard.storage import posix
 from reshard.storage.blob import Bytes
-from reshard.storage.folder import Staging
+from reshard.storage.folder import Staging, Target
 from reshard.storage.local import MAX_OPEN_FILES
 from reshard.text import format_size
 
@@ -65,8 +68,8 @@ def _create(root: Path, errors: list[OSError], key: str) -> posix.Descriptor:
 class LocalWriter(Staging):
     """Writes into a target that another process has begun and will commit. Here ``commit`` only makes it durable."""
 
-    def __init__(self, target: Path) -> None:
-        self.target = target
+    def __init__(self, target: Path, token: str) -> None:
+        self.target, self.token = target, token
         self.work = work_folder(target)
         self.root = self.work / "new"
         self._keys: set[str] = set()
@@ -117,7 +120,7 @@ class LocalStaging(LocalWriter):
     """Begins a target, holds its lock, and commits it."""
 
     def __init__(self, target: Path, *, overwrite: bool = False) -> None:
-        super().__init__(target)
+        super().__init__(target, uuid.uuid4().hex)
         self._overwrite = overwrite
         self._old = self.work / "old"
         self._made_parents = [parent for parent in target.parents if not parent.exists()]
@@ -127,6 +130,7 @@ class LocalStaging(LocalWriter):
             if os.path.lexists(self.root):
                 warn(f"An earlier run left {target} unfinished. Starting afresh, in place of its {self.work}.")
                 _remove(self.root)
+            (self.work / "token").write_text(self.token)
 
     def _take_lock(self) -> posix.Descriptor:
         path = self.work / "lock"
@@ -174,6 +178,27 @@ class LocalStaging(LocalWriter):
             for parent in self._made_parents:
                 parent.rmdir()
         self._lock = None
+
+
+@dataclass(frozen=True)
+class LocalTarget(Target):
+    path: Path
+    overwrite: bool = False
+
+    def begin(self) -> LocalStaging:
+        return LocalStaging(self.path, overwrite=self.overwrite)
+
+    def join(self, token: str) -> LocalWriter:
+        with contextlib.suppress(OSError):
+            if (work_folder(self.path) / "token").read_text() == token:
+                return LocalWriter(self.path, token)
+        raise ReshardError(
+            f"The ranks do not share the disk of {self.path}: {os.uname().nodename} does not see what the first rank "
+            "began there. Write to a file system that all of them mount."
+        )
+
+    def __str__(self) -> str:
+        return str(self.path)
 
 
 def _remove(path: Path) -> None:

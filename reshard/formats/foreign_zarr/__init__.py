@@ -1,0 +1,1 @@
+"""zarr groups and arrays that others wrote."""
