@@ -1,4 +1,4 @@
-"""Environments for the frameworks whose real loaders are test oracles. Each sees this one's packages, torch above all."""
+"""Environments for the frameworks whose loaders are test oracles. Each sees this one's packages, torch above all."""
 
 import subprocess
 import sys
