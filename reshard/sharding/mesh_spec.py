@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate, product
 from math import prod
+from operator import mul
 from typing import Any
 
 from reshard.errors import InvalidError
@@ -41,10 +42,11 @@ class MeshShardingSpec(ShardingSpec):
         placements = tuple(placements)
         if len(placements) != mesh.ndim or not all(isinstance(placement, Placement) for placement in placements):
             raise InvalidError(f"The mesh {mesh} needs one placement for each dimension, not {list(placements)}.")
-        first = [mesh.names[mesh.index(name)] for name in order or ()]
+        first = [mesh.index(name) for name in order or ()]
         if len(set(first)) < len(first):
-            raise InvalidError(f"The order {first} names a mesh dimension twice.")
-        vars(self).update(mesh=mesh, placements=placements, order=tuple(dict.fromkeys([*first, *mesh.names])))
+            raise InvalidError(f"The order {list(order or ())} names a mesh dimension twice.")
+        indices = _plainest_order(list(dict.fromkeys([*first, *range(mesh.ndim)])), placements)
+        vars(self).update(mesh=mesh, placements=placements, order=tuple(mesh.names[index] for index in indices))
 
     def _cuts(self, shape: Sequence[int]) -> list[list[tuple[int, Cut]]]:
         """For each tensor dim, the mesh dimensions that cut it, in cutting order."""
@@ -114,7 +116,7 @@ class MeshShardingSpec(ShardingSpec):
 
     def tiling(self, shape: Shape) -> Grid:
         per_dim = zip(shape, self._cuts(shape), strict=True)
-        return Grid(tuple(_edges(size, tuple((cut, self.mesh.shape[i]) for i, cut in cuts)) for size, cuts in per_dim))
+        return Grid(tuple(_edges(size, self.mesh.shape, tuple(cuts)) for size, cuts in per_dim))
 
     def as_fsdp2_cuts(self) -> MeshShardingSpec | None:
         """What FSDP2 means by a ``StridedShard``: the later mesh dimensions cut first, and it cuts what they leave.
@@ -122,19 +124,62 @@ class MeshShardingSpec(ShardingSpec):
         That differs from what the placement says where a size does not divide (9 rows on dp 4 x tp 2).
         None if this spec is not of that form.
         """
-        for index, placement in enumerate(self.placements):
-            if isinstance(placement, StridedShard):
-                later = [i for i in range(index + 1, self.mesh.ndim) if self.placements[i].is_shard(placement.dim)]
-                if prod(self.mesh.shape[i] for i in later) != placement.split_factor:
+        if not any(isinstance(placement, StridedShard) for placement in self.placements):
+            return None
+        placements = list(self.placements)
+        orders: dict[int, list[int]] = {}
+        for index, placement in reversed(list(enumerate(placements))):
+            if isinstance(placement, Cut):
+                order = orders.setdefault(placement.dim, [])
+                pieces = list(accumulate((self.mesh.shape[i] for i in order), mul, initial=1))
+                factor = placement.split_factor if isinstance(placement, StridedShard) else 1
+                if factor not in pieces:
                     return None
-                placements = replaced(self.placements, index, Shard(placement.dim))
-                spec = MeshShardingSpec(self.mesh, placements, self.mesh.names[index + 1 :])
-                return None if any(isinstance(other, StridedShard) for other in placements) else spec
-        return None
+                order.insert(pieces.index(factor), index)
+                placements[index] = Shard(placement.dim) if isinstance(placement, StridedShard) else placement
+        return MeshShardingSpec(self.mesh, placements, [self.mesh.names[i] for o in orders.values() for i in o])
+
+    def with_positive_dims(self, shape: Sequence[int]) -> MeshShardingSpec:
+        placements = [replace(p, dim=positive_dim(p.dim, shape)) if isinstance(p, Cut) else p for p in self.placements]
+        return MeshShardingSpec(self.mesh, placements, self.order)
+
+    def with_split_factors(self) -> MeshShardingSpec:
+        """The reverse of ``as_fsdp2_cuts``: the order written into the placements, as DTensor needs it."""
+        placements = list(self.placements)
+        order = [self.mesh.index(name) for name in self.order]
+        for position, index in enumerate(order):
+            if isinstance(cut := self.placements[index], Cut):
+                before = [i for i in order[:position] if i > index and self.placements[i].is_shard(cut.dim)]
+                if (factor := prod(self.mesh.shape[i] for i in before)) > 1:
+                    if not isinstance(cut, Shard):
+                        raise InvalidError(f"No split factor can say that {cut} cuts in the order {list(self.order)}.")
+                    placements[index] = StridedShard(cut.dim, factor)
+        return MeshShardingSpec(self.mesh, placements)
+
+    def cuts_like(self, other: MeshShardingSpec, shape: Sequence[int]) -> bool:
+        """Whether another spec on this mesh gives each rank the same elements of a tensor of this shape."""
+        return 0 in shape or all(
+            _holdings(length, self.mesh.shape, tuple(mine)) == _holdings(length, self.mesh.shape, tuple(theirs))
+            for length, mine, theirs in zip(shape, self._cuts(shape), other._cuts(shape), strict=True)
+        )
+
+    def readings(self, shape: Sequence[int]) -> list[MeshShardingSpec]:
+        """What a DTensor with these placements may hold: what they say, or what FSDP2 does, where the two differ."""
+        fsdp2 = self.as_fsdp2_cuts()
+        return [self] if fsdp2 is None or self.cuts_like(fsdp2, shape) else [fsdp2, self]
 
     def to_json(self) -> dict[str, Any]:
         placements = [repr(placement) for placement in self.placements]
         return {"kind": "mesh", "mesh": self.mesh.to_json(), "placements": placements, "order": list(self.order)}
+
+
+def _plainest_order(order: list[int], placements: Sequence[Placement]) -> list[int]:
+    """Mesh order wherever it makes no difference, so that specs which cut alike are equal."""
+    cuts = {index: cut.dim for index, cut in enumerate(placements) if isinstance(cut, Cut)}
+    if len({dim < 0 for dim in cuts.values()}) > 1:  # 1 and -1 may be one dim
+        cuts = dict.fromkeys(cuts, 0)
+    turns = {dim: iter([index for index in order if cuts.get(index) == dim]) for dim in cuts.values()}
+    return [next(turns[cuts[index]]) if index in cuts else index for index in range(len(order))]
 
 
 def _cut(runs: list[range], cut: Cut, ranks: int, rank: int) -> list[range]:
@@ -152,11 +197,22 @@ def _cut(runs: list[range], cut: Cut, ranks: int, rank: int) -> list[range]:
 
 
 @lru_cache(maxsize=256)
-def _edges(length: int, cuts: tuple[tuple[Cut, int], ...]) -> Shape:
+def _holdings(length: int, mesh_shape: Shape, cuts: tuple[tuple[int, Cut], ...]) -> dict[Shape, list[range]]:
+    """The runs of one tensor dim, by coordinate. A mesh dimension that does not cut it stays at 0."""
+    holdings = {(0,) * len(mesh_shape): [range(length)]}
+    for index, cut in cuts:
+        holdings = {
+            replaced(coordinate, index, rank): _cut(runs, cut, mesh_shape[index], rank)
+            for coordinate, runs in holdings.items()
+            for rank in range(mesh_shape[index])
+        }
+    return holdings
+
+
+@lru_cache(maxsize=256)
+def _edges(length: int, mesh_shape: Shape, cuts: tuple[tuple[int, Cut], ...]) -> Shape:
     """Every index at which some rank's run starts or stops."""
-    holdings = [[range(length)]]
-    for cut, ranks in cuts:
-        holdings = [_cut(runs, cut, ranks, rank) for runs in holdings for rank in range(ranks)]
+    holdings = _holdings(length, mesh_shape, cuts).values()
     return tuple(sorted({0, length, *(edge for runs in holdings for run in runs for edge in (run.start, run.stop))}))
 
 
