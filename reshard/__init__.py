@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from reshard.ops.convert import convert as convert
     from reshard.ops.diff import diff as diff
     from reshard.ops.open import open as open
+    from reshard.ops.verify import verify as verify
     from reshard.sharding.mesh import Mesh as Mesh
     from reshard.sharding.mesh_spec import MeshShardingSpec as MeshShardingSpec
     from reshard.sharding.metadata import DevicePlacementSpec as DevicePlacementSpec

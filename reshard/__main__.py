@@ -1,3 +1,3 @@
-from reshard.cli.app import main
+from reshard.cli.main import main
 
 main()

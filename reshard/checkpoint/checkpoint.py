@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -27,6 +27,7 @@ class Checkpoint:
     assets: Mapping[str, Callable[[], Extent]] = field(default_factory=dict)  # config, tokenizer and the like, by file
     damage: Mapping[str, DamagedError] = field(default_factory=dict)  # entries of which only the name is known
     origins: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the stored names behind a changed entry
+    audit: Callable[[], Iterable[DamagedError]] = tuple  # finds damage in files that reading has no need of
 
     @property
     def names(self) -> list[str]:

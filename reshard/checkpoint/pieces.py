@@ -7,6 +7,7 @@ of offsets and strides, and views cost nothing when the data is read.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from math import prod
 from operator import mul
 from typing import NamedTuple, TypeAlias
 
@@ -15,7 +16,7 @@ import numpy as np
 from reshard.checkpoint.dtypes import Array, DType, dtype_named
 from reshard.errors import damaged
 from reshard.sharding.box import Box, Shape, row_major_strides
-from reshard.storage.blob import Extent, Memory
+from reshard.storage.blob import Blob, Bytes, Extent, Memory
 
 
 class Strided(NamedTuple):
@@ -68,6 +69,24 @@ def stored(extent: Extent, dtype: DType, shape: Shape, offset: int = 0, strides:
     return data
 
 
+class Rearranged(Blob):
+    """A strided array as if it were stored row-major, for orders that no strides can express once dims are merged."""
+
+    def __init__(self, source: Strided, shape: Shape) -> None:
+        self.source, self.shape, self.name = source, shape, source.extent.blob.name
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape) * self.source.dtype.itemsize
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        raise AssertionError("The engine reads the source itself, to check its checksums")
+
+
+def rearranged(leaf: Strided, shape: Shape) -> Strided:
+    return stored(Extent.whole(Rearranged(leaf, shape)), leaf.dtype, shape)
+
+
 def in_memory(array: Array) -> Strided:
     """An array's own memory if it is row-major, and else a copy."""
     flat = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
@@ -113,6 +132,14 @@ def advanced(data: Data, index: Shape) -> Data:
 class Piece(NamedTuple):
     box: Box
     data: Data
+
+    def stored_arrays(self) -> Iterator[tuple[Strided, Shape]]:
+        """The arrays whose bytes are really read for this piece, and their shapes."""
+        for leaf in leaves(self.data):
+            shape = self.box.lengths
+            while isinstance(blob := leaf.extent.blob, Rearranged):
+                leaf, shape = blob.source, blob.shape
+            yield leaf, shape
 
     def cropped(self, box: Box) -> Piece | None:
         """The part of this piece that lies in ``box``."""

@@ -1,9 +1,5 @@
-"""The commands. Exit status: 0 done or equal, 1 a difference was found, 2 refused."""
+"""The commands and their options."""
 
-import os
-import signal
-import sys
-import warnings
 from dataclasses import asdict
 from typing import Annotated
 
@@ -12,13 +8,13 @@ from typer import Argument, Exit, Option, Typer
 from reshard.cli import inspect as inspect_view
 from reshard.cli import reports
 from reshard.cli.options import Json, MaxMemory, SourcePath, with_reading_options
-from reshard.cli.output import RED, complain, held_warnings, print_json, progress_display, release_warnings
-from reshard.errors import ReshardError, ReshardWarning
+from reshard.cli.output import print_json, progress_display
 from reshard.formats.registry import TARGETS
 from reshard.ops.convert import convert
 from reshard.ops.diff import diff
 from reshard.ops.inspect import inspect
 from reshard.ops.reading import Reading
+from reshard.ops.verify import verify
 
 app = Typer(
     help="Take a distributed training checkpoint in any layout and give it back in any other.",
@@ -82,6 +78,7 @@ def convert_command(
     max_shard_size: Annotated[str | None, Option(metavar="SIZE", help="hf: the largest file. Default: 5GB.")] = None,
     max_memory: MaxMemory = "256MiB",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace DST, once the new checkpoint is whole.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Go on where an interrupted run stopped.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Check and show the plan, and write nothing.")] = False,
     json: Json = False,
     reading: Reading,
@@ -99,6 +96,7 @@ def convert_command(
             max_shard_size=max_shard_size,
             max_memory=max_memory,
             overwrite=overwrite,
+            resume=resume,
             dry_run=dry_run,
             progress=progress,
             **reading,
@@ -107,6 +105,26 @@ def convert_command(
         print_json(asdict(result))
     else:
         reports.print_conversion(result)
+
+
+@app.command("verify")
+@with_reading_options
+def verify_command(
+    src: SourcePath,
+    *,
+    finite: Annotated[bool, Option("--finite", help="Also report NaN and infinite values.")] = False,
+    max_memory: MaxMemory = "256MiB",
+    json: Json = False,
+    reading: Reading,
+) -> None:
+    """Read all of a checkpoint, and list any damage. Exits with 1 if there is some."""
+    with progress_display("Verifying") as progress:
+        result = verify(src, finite=finite, max_memory=max_memory, progress=progress, **reading)
+    if json:
+        print_json(reports.verification_json(result))
+    else:
+        reports.print_verification(result)
+    raise Exit(0 if result.ok else 1)
 
 
 @app.command("diff")
@@ -129,33 +147,3 @@ def diff_command(
     else:
         reports.print_diff(result)
     raise Exit(0 if result.equal else 1)
-
-
-def run(arguments: list[str] | None = None) -> int:
-    """Run one command, and return its exit status."""
-    held_warnings.clear()
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: held_warnings.append(str(message))
-        warnings.simplefilter("always", ReshardWarning)
-        try:
-            app(arguments, prog_name="reshard")
-        except ReshardError as error:
-            complain("error", str(error), RED)
-            return 2
-        except SystemExit as stop:
-            status = int(stop.code or 0)
-    release_warnings()
-    return status
-
-
-def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    try:
-        status = run()
-        sys.stdout.flush()
-    except BrokenPipeError:  # as in 'reshard inspect ... | head'
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 128 + signal.SIGPIPE
-    sys.exit(status)

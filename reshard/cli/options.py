@@ -17,6 +17,7 @@ def _reading(kind: Any, metavar: str, help: str) -> Any:
 
 
 _READING = {
+    "also": _reading(list[str], "DIR", "Another node's folder of the same checkpoint. May be repeated."),
     "from_layout": _reading(str, "FILE", "The layout of rank files that record none."),
     "missing_chunks": _reading(str, "error|fill", "What an absent chunk of someone else's zarr array means."),
     "replicas": _reading(str, "check|first", "Compare stored replicas (the default), or take the first."),

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 from rich.cells import cell_len
 
-from reshard.ops.progress import Progress
+from reshard.ops.team import Progress
 from reshard.text import format_size, printable
 
 BOLD, DIM, RED, GREEN, YELLOW = "1", "2", "1;31", "32", "33"

@@ -1,17 +1,23 @@
-"""Rendering the results of ``convert`` and ``diff``."""
+"""Rendering the results of ``convert``, ``verify`` and ``diff``."""
+
+from dataclasses import asdict
+from typing import Any
 
 from reshard.cli.output import BOLD, GREEN, RED, print_table, say
+from reshard.errors import RESTORE
 from reshard.ops.convert import Conversion
 from reshard.ops.diff import Diff, Difference
+from reshard.ops.verify import Verification
 from reshard.text import count, format_size, some
 
 
 def print_conversion(result: Conversion) -> None:
     what = f"{result.target} ({result.target_format})"
     if not result.dry_run:
+        resumed = f"; an earlier run had done {format_size(result.bytes_resumed)}" if result.bytes_resumed else ""
         say(
             f"Wrote {what}: {count(result.tensors, 'tensor')}, {format_size(result.bytes_to_write)} "
-            f"in {count(result.files, 'file')}, in {result.seconds:.1f} s.",
+            f"in {count(result.files, 'file')}, in {result.seconds:.1f} s{resumed}.",
             GREEN,
         )
         return
@@ -24,6 +30,35 @@ def print_conversion(result: Conversion) -> None:
     say(f"to write     {format_size(result.bytes_to_write)}")
     say(f"files        {result.files:,}")
     say(f"peak memory  at most {format_size(result.peak_memory)}")
+
+
+def verification_json(result: Verification) -> dict[str, Any]:
+    damage = [asdict(item) | {"box": item.box and item.box._asdict()} for item in result.damage]
+    return {"ok": result.ok, **asdict(result), "damage": damage}
+
+
+def print_verification(result: Verification) -> None:
+    if result.damage:
+        rows = [
+            [item.name or "", str(item.box or ""), item.message.removesuffix(RESTORE).strip()] for item in result.damage
+        ]
+        print_table(["name", "box", "damage"], rows)
+        say()
+    names = {item.name for item in result.damage if item.name}
+    if result.ok:
+        objects = count(result.objects, "object entry", "object entries")
+        say(f"No damage found in {count(result.tensors, 'tensor')} and {objects} ({result.format}).", GREEN)
+    elif names:
+        say(f"Damaged: {count(len(names), 'entry', 'entries')}. To convert the rest, name them in --exclude.", RED)
+    else:
+        say("Damaged.", RED)
+    if result.bytes_read:
+        unchecked = result.bytes_read - result.bytes_checked
+        limit = (
+            f" The other {format_size(unchecked)} have none: a flipped bit there cannot be seen." if unchecked else ""
+        )
+        read, checked = format_size(result.bytes_read), format_size(result.bytes_checked)
+        say(f"Read {read}, and checked {checked} against checksums.{limit}")
 
 
 def _describe(difference: Difference) -> str:

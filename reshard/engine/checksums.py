@@ -72,7 +72,7 @@ class Fragments:
 class ChecksumError(DamagedError):
     def __init__(self, tensor: str, extent: Extent, block: int) -> None:
         super().__init__(f"Tensor {tensor!r} is damaged: {extent.mismatch(block)}", extent.blob.name)
-        self.extent, self.block = extent, block
+        self.tensor, self.extent, self.block = tensor, extent, block
 
 
 def _raise(error: ChecksumError) -> None:
@@ -83,7 +83,7 @@ class Ledger:
     """Checks what a run reads against the source's checksums, block by block, as each block becomes complete."""
 
     def __init__(self, on_mismatch: Callable[[ChecksumError], None] = _raise) -> None:
-        self._on_mismatch = on_mismatch
+        self.on_mismatch = on_mismatch
         self._open: dict[tuple[Extent, int], tuple[str, Fragments]] = {}
         self._lock = threading.Lock()
 
@@ -95,7 +95,7 @@ class Ledger:
             if length < (size := len(extent.block(number))):
                 crc = self._add(tensor, extent, number, range(start, start + length), crc or 0, size)
             if crc is not None and crc != extent.crcs[number]:
-                self._on_mismatch(ChecksumError(tensor, extent, number))
+                self.on_mismatch(ChecksumError(tensor, extent, number))
 
     def _add(self, tensor: str, extent: Extent, number: int, part: range, crc: int, size: int) -> int | None:
         with self._lock:
@@ -110,7 +110,7 @@ class Ledger:
         """Hand over the blocks that were read only in part."""
         with self._lock:
             blocks, self._open = self._open, {}
-        return [OpenBlock(*key, *value, self._on_mismatch) for key, value in blocks.items()]
+        return [OpenBlock(*key, *value, self.on_mismatch) for key, value in blocks.items()]
 
 
 class OpenBlock:
@@ -151,22 +151,18 @@ class Digest:
         self._open: dict[int, Fragments] = {}
         self._missing = size
 
-    def record(self, offset: int, data: Bytes) -> bool:
-        """Note bytes that were written. True for the one call that completes the range."""
-        for number, start, length in split_range(offset, len(data), self.block_size):
-            crc = crc32(data[:length].data)
-            data = data[length:]
-            size = min(self.block_size, self.size - number * self.block_size)
-            with self._lock:
-                if length == size:
-                    self.crcs[number] = crc
-                else:
-                    fragments = self._open.setdefault(number, Fragments())
-                    fragments.add(start, start + length, crc)
-                    if (whole := fragments.whole(size)) is not None:
-                        self.crcs[number] = whole
-                        del self._open[number]
-                self._missing -= length
-                if not self._missing:
-                    return True
-        return False
+    def add(self, start: int, length: int, crc: int) -> bool:
+        """Note the CRC of some bytes of one block. True for the one call that completes the range."""
+        number, start = divmod(start, self.block_size)
+        size = min(self.block_size, self.size - number * self.block_size)
+        with self._lock:
+            if length == size:
+                self.crcs[number] = crc
+            else:
+                fragments = self._open.setdefault(number, Fragments())
+                fragments.add(start, start + length, crc)
+                if (whole := fragments.whole(size)) is not None:
+                    self.crcs[number] = whole
+                    del self._open[number]
+            self._missing -= length
+            return not self._missing

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -15,13 +17,24 @@ from reshard.engine.budget import Budget
 from reshard.engine.checksums import Ledger, OpenBlock
 from reshard.engine.jobs import FillJob, Job
 from reshard.engine.plan import Task, tasks
+from reshard.engine.prefetch import prefetch
 from reshard.engine.reader import Reader
+from reshard.engine.threads import share
 from reshard.sharding.box import Box
 
 T = TypeVar("T")
 Advance = Callable[[int], None]  # told of each task's bytes, from any thread
 
 _MAX_SLICE_OVERREAD = 2 << 20
+
+
+@dataclass(eq=False)
+class _Running:
+    """A parcel whose tasks are under way."""
+
+    number: int
+    ledger: Ledger
+    bytes_left: int
 
 
 class Executor:
@@ -42,55 +55,64 @@ class Executor:
 
     def run_unsettled(self, jobs: Iterable[Job], advance: Advance | None = None) -> list[OpenBlock]:
         """Run the jobs. Returns the checksum blocks that they read only in part, which are still unchecked."""
+        found: list[OpenBlock] = []
+        self.run_parcels({0: list(jobs)}, lambda _, blocks: found.extend(blocks), advance)
+        return found
 
-        def run_task(task: Task, reader: Reader) -> None:
-            for job, band in task:
-                reader.name = job.name
-                job.run(band, reader)
+    def run_parcels(
+        self,
+        parcels: Mapping[int, Sequence[Job]],
+        finished: Callable[[int, list[OpenBlock]], None],
+        advance: Advance | None = None,
+    ) -> None:
+        """Run groups of jobs, with no pause between them. ``finished`` gets each one's number and unchecked blocks."""
+        lock = threading.Lock()
+
+        def all_tasks() -> Iterator[tuple[_Running, Task]]:
+            for number, jobs in parcels.items():
+                parcel = _Running(number, Ledger(self.ledger.on_mismatch), sum(job.nbytes for job in jobs))
+                for task in tasks(jobs, self.budget.band_bytes) if parcel.bytes_left else [[]]:
+                    yield parcel, task
+
+        def run_task(item: tuple[_Running, Task], reader: Reader) -> None:
+            parcel, task = item
+            reader.ledger = parcel.ledger
+            _run_bands(task, reader)
+            nbytes = sum(band.numel * job.itemsize for job, band in task)
+            with lock:
+                parcel.bytes_left -= nbytes
+                last = not parcel.bytes_left
+            if last:
+                finished(parcel.number, parcel.ledger.open_blocks())
             if advance:
-                advance(sum(band.numel * job.itemsize for job, band in task))
+                advance(nbytes)
 
-        self.ledger.open_blocks()  # of a run that failed
-        self._share(tasks(jobs, self.budget.band_bytes), run_task)
-        return self.ledger.open_blocks()
+        self.share(all_tasks(), run_task)
 
     def settle(self, blocks: Iterable[OpenBlock]) -> None:
         def settle_block(block: OpenBlock, reader: Reader) -> None:
             with reader.buffer() as buffer:
                 reader.bytes_read += block.settle(buffer)
 
-        self._share(iter(blocks), settle_block)
+        self.share(blocks, settle_block)
 
-    def _share(self, items: Iterator[T], work: Callable[[T, Reader], None]) -> None:
-        """Work through ``items`` on all threads. The first error, or Ctrl-C, stops them all before it is raised."""
-        first = list(islice(items, len(self._readers)))
-        items = chain(first, items)
-        lock = threading.Lock()
-        errors: list[BaseException] = []
+    def share(self, items: Iterable[T], work: Callable[[T, Reader], None]) -> None:
+        share(items, [partial(_call, work, reader) for reader in self._readers], in_step=self.budget.in_step)
 
-        def work_through(reader: Reader) -> None:
-            try:
-                while not errors:
-                    with lock:
-                        item = next(items, None)
-                    if item is None:
-                        return
-                    work(item, reader)
-            except BaseException as error:
-                errors.append(error)
 
-        helpers = [threading.Thread(target=work_through, args=(reader,)) for reader in self._readers[1 : len(first)]]
-        for helper in helpers:
-            helper.start()
-        work_through(self._readers[0])
-        for helper in helpers:
-            while helper.is_alive():
-                try:
-                    helper.join()
-                except BaseException as interrupt:
-                    errors.append(interrupt)
-        if errors:
-            raise errors[0]
+def _call(work: Callable[[T, Reader], None], reader: Reader, item: T) -> None:
+    work(item, reader)
+
+
+def _run_bands(task: Task, reader: Reader) -> None:
+    with ExitStack() as stack:
+        if reader.met_remote:
+            pieces = (piece for job, band in task for tensor in job.sources for piece in tensor.pieces(band))
+            reader.prefetched = prefetch(pieces, [stack.enter_context(reader.buffer()) for _ in range(2)])
+            stack.callback(reader.prefetched.clear)
+        for job, band in task:
+            reader.name = job.name
+            job.run(band, reader)
 
 
 def read_array(name: str, tensor: Tensor, box: Box | None = None) -> Array:

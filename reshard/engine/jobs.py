@@ -14,19 +14,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from math import isqrt
 from operator import mul
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from reshard.checkpoint.dtypes import Array, bits
 from reshard.checkpoint.pieces import leaves
 from reshard.checkpoint.tensor import Tensor
 from reshard.engine.checksums import Digest
 from reshard.engine.reader import Reader, flat_bytes
-from reshard.sharding.box import Box, Shape, row_major_strides
+from reshard.sharding.box import Box, row_major_strides
 from reshard.sharding.tiling import tile
 from reshard.storage.blob import Bytes, split_range
 
@@ -42,6 +43,11 @@ class Job(ABC):
     def itemsize(self) -> int:
         """Bytes for each element of a band."""
         return self.tensor.dtype.itemsize
+
+    @property
+    def sources(self) -> Sequence[Tensor]:
+        """The tensors of which ``run`` reads a band."""
+        return (self.tensor,)
 
     @property
     def nbytes(self) -> int:
@@ -91,6 +97,23 @@ class Slot:
     trailer: Callable[[Digest], bytes] | None = None  # what follows the elements and depends on their checksum
     chunk_size: int = 0  # if set, the bytes run on through files of this size: key/0, key/1, ...
 
+    def places(self, start: int, size: int) -> list[tuple[str, int, int]]:
+        """The file, offset and length of each part of some of the slot's bytes."""
+        if not self.chunk_size:
+            return [(self.key, self.offset + start, size)]
+        parts = split_range(self.offset + start, size, self.chunk_size)
+        return [(f"{self.key}/{number}", offset, length) for number, offset, length in parts]
+
+    def write(self, write: Write, start: int, data: Bytes | bytes) -> None:
+        for key, offset, length in self.places(start, len(data)):
+            write(key, offset, data[:length])
+            data = data[length:]
+
+    def note_written(self, write: Write, start: int, length: int, crc: int) -> None:
+        """Add written bytes to the digest, and write the trailer once it is complete."""
+        if self.digest and self.digest.add(start, length, crc) and self.trailer:
+            self.write(write, self.digest.size, self.trailer(self.digest))
+
 
 @dataclass(frozen=True)
 class Transfer:
@@ -102,48 +125,65 @@ class Transfer:
 
 
 class WriteJob(Job):
-    def __init__(self, transfer: Transfer, write: Write) -> None:
-        super().__init__(transfer.name, transfer.tensor)
-        self._slots, self._write = transfer.slots, write
+    """Writes a box of a transfer to its slots, or only to those at the positions ``only``."""
+
+    def __init__(
+        self, transfer: Transfer, write: Write, box: Box | None = None, only: Container[int] | None = None
+    ) -> None:
+        super().__init__(transfer.name, transfer.tensor, box)
+        self._slots, self._write, self._only = transfer.slots, write, only
         self._tiling, self._holders = tile(self.tensor.shape, tuple(slot.box for slot in transfer.slots))
+        self.written: list[tuple[int, int, int, int]] = []  # slot, start, length, CRC
+
+    def bands(self, max_numel: int) -> Iterator[Box]:
+        # Slots are singled out for files that must be written front to back, which rules out tiles.
+        return super().bands(max_numel) if self._only is None else self.box.bands(max_numel)
 
     def run(self, band: Box, reader: Reader) -> None:
         with reader.band(self.tensor, band) as elements:
             for number, box in self._tiling.under(band):
+                positions = [p for p in self._holders[number] if self._only is None or p in self._only]
                 part = box.intersect(band)
-                assert part is not None
-                source = elements[part.within(band).slices]
+                if not positions or part is None:
+                    continue
+                source = elements if part == band else elements[part.within(band).slices]
                 if source.flags.c_contiguous:
-                    self._store(number, part.within(box), flat_bytes(source))
+                    self._store(positions, part, flat_bytes(source))
                 else:
                     with reader.scratch(part.lengths, self.tensor.dtype) as packed:
                         np.copyto(bits(packed), bits(source))
-                        self._store(number, part.within(box), flat_bytes(packed))
+                        self._store(positions, part, flat_bytes(packed))
 
-    def _store(self, number: int, part: Box, data: Bytes) -> None:
-        slots = [self._slots[position] for position in self._holders[number]]
-        for start, run in _runs(part, slots[0].box.lengths, self.itemsize, data):
-            for slot in slots:
-                self._write_at(slot, start, run)
-                if slot.digest and slot.digest.record(start, run) and slot.trailer:
-                    self._write_at(slot, slot.digest.size, slot.trailer(slot.digest))
-
-    def _write_at(self, slot: Slot, start: int, data: Bytes | bytes) -> None:
-        if not slot.chunk_size:
-            self._write(slot.key, slot.offset + start, data)
-            return
-        for chunk, offset, length in split_range(slot.offset + start, len(data), slot.chunk_size):
-            self._write(f"{slot.key}/{chunk}", offset, data[:length])
-            data = data[length:]
+    def _store(self, positions: list[int], part: Box, data: Bytes) -> None:
+        first = self._slots[positions[0]]
+        for start, run in _runs(part, first.box, self.itemsize, data):
+            crcs = list(_block_crcs(start, run, first.digest))
+            for position in positions:
+                slot = self._slots[position]
+                slot.write(self._write, start, run)
+                for block in crcs:
+                    slot.note_written(self._write, *block)
+                    self.written.append((position, *block))
 
 
-def _runs(part: Box, shape: Shape, itemsize: int, data: Bytes) -> Iterator[tuple[int, Bytes]]:
-    """Where the bytes of ``part`` go in a row-major array. That is one place for a band, and many for a tile."""
+def _block_crcs(start: int, data: Bytes, digest: Digest | None) -> Iterator[tuple[int, int, int]]:
+    """Also for a format without checksums: a resumed run checks by them what the interrupted one wrote."""
+    lengths = [length for _, _, length in split_range(start, len(data), digest.block_size)] if digest else [len(data)]
+    for length in lengths:
+        yield start, length, crc32(data[:length].data)
+        start, data = start + length, data[length:]
+
+
+def _runs(part: Box, box: Box, itemsize: int, data: Bytes) -> Iterator[tuple[int, Bytes]]:
+    """Where the bytes of ``part`` go in a row-major ``box``. That is one place for a band, and many for a tile."""
+    if part == box:
+        yield 0, data
+        return
     numel = 1
-    for length, size in zip(reversed(part.lengths), reversed(shape), strict=True):
+    for length, size in zip(reversed(part.lengths), reversed(box.lengths), strict=True):
         numel *= length
         if length < size:
             break
-    strides = row_major_strides(shape, itemsize)
-    for run, run_data in zip(part.bands(numel), data.reshape(-1, numel * itemsize), strict=True):
+    strides = row_major_strides(box.lengths, itemsize)
+    for run, run_data in zip(part.within(box).bands(numel), data.reshape(-1, numel * itemsize), strict=True):
         yield sum(map(mul, run.offsets, strides)), run_data

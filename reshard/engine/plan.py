@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from reshard.checkpoint.pieces import leaves
 from reshard.checkpoint.tensor import Tensor
 from reshard.engine.jobs import Job
+from reshard.engine.prefetch import REQUESTS_AT_ONCE
+from reshard.engine.threads import share
 from reshard.sharding.box import Box
-from reshard.storage.blob import Blob, Memory
+from reshard.storage.blob import Blob, Extent, Memory
 
 Task = list[tuple[Job, Box]]
 
@@ -33,21 +34,34 @@ class Survey:
 
     nbytes: int = 0
     checksummed_bytes: int = 0
-    blobs: set[Blob] = field(default_factory=set)
+    extents: dict[Extent, int] = field(default_factory=dict)  # numbered alike in every process that makes this survey
+
+    @property
+    def blobs(self) -> set[Blob]:
+        return {extent.blob for extent in self.extents}
 
     def add(self, tensor: Tensor, box: Box | None = None) -> None:
         """Look up every piece, which proves the box covered and its shards present and shaped as declared."""
         for piece in tensor.pieces(tensor.box if box is None else box):
-            for leaf in leaves(piece.data):
-                if not isinstance(leaf.extent.blob, Memory):
-                    nbytes = min(piece.box.numel * leaf.dtype.itemsize, leaf.span(piece.box.lengths))
+            for leaf, shape in piece.stored_arrays():
+                extent = leaf.extent
+                if len(extent.crcs) or not isinstance(extent.blob, Memory):
+                    nbytes = min(piece.box.numel * leaf.dtype.itemsize, leaf.span(shape))
                     self.nbytes += nbytes
-                    self.checksummed_bytes += nbytes if len(leaf.extent.crcs) else 0
-                    self.blobs.add(leaf.extent.blob)
+                    self.checksummed_bytes += nbytes if len(extent.crcs) else 0
+                    self.extents.setdefault(extent, len(self.extents))
 
 
 def survey(tensors: Iterable[Tensor]) -> Survey:
-    found = Survey()
-    for tensor in tensors:
+    found, pending = Survey(), iter(tensors)
+    for tensor in pending:
+        found.add(tensor)
+        if found.extents:
+            break
+    rest = list(pending)
+    if any(blob.remote for blob in found.blobs):
+        # Each lookup waits for a network. Tensors remember what they have looked up.
+        share(rest, [lambda tensor: Survey().add(tensor)] * REQUESTS_AT_ONCE)
+    for tensor in rest:
         found.add(tensor)
     return found

@@ -9,11 +9,12 @@ from math import prod
 import numpy as np
 
 from reshard.checkpoint.dtypes import Array, DType, bits
-from reshard.checkpoint.pieces import Data, Mapped, Piece, Reduced, Replicas, Strided, advanced
+from reshard.checkpoint.pieces import Data, Mapped, Piece, Rearranged, Reduced, Replicas, Strided, advanced
 from reshard.checkpoint.tensor import Tensor
 from reshard.engine.checksums import Ledger
+from reshard.engine.prefetch import Prefetched
 from reshard.errors import DamagedError
-from reshard.sharding.box import Box, Shape, row_major_strides
+from reshard.sharding.box import Box, Shape, flat_boxes, row_major_strides
 from reshard.storage.blob import Bytes, Memory
 
 _MAX_GAP = 32 << 10  # reading over a gap this long costs about as much as one more call
@@ -32,7 +33,9 @@ class Reader:
         self.band_bytes = band_bytes
         self.bytes_read = 0
         self.name = ""  # of the tensor being read, for messages
-        self._ledger = ledger
+        self.ledger = ledger
+        self.met_remote = False
+        self.prefetched = Prefetched()
         self._free: list[Bytes] = []
 
     @contextmanager
@@ -135,10 +138,21 @@ class Reader:
 
     def _read_bytes(self, data: Strided, out: Bytes) -> None:
         extent = data.extent
-        extent.blob.read_into(extent.start + data.offset, out)
+        blob, start = extent.blob, extent.start + data.offset
+        if isinstance(blob, Rearranged):
+            self._read_rearranged(blob, start // data.dtype.itemsize, out.view(data.dtype.numpy))
+            return
+        self.met_remote |= blob.remote
+        if not (blob.remote and self.prefetched.read_into(blob, start, out)):
+            blob.read_into(start, out)
         self.bytes_read += len(out)
         if len(extent.crcs):
-            self._ledger.record(self.name, extent, data.offset, out)
+            self.ledger.record(self.name, extent, data.offset, out)
+
+    def _read_rearranged(self, blob: Rearranged, start: int, out: Array) -> None:
+        for box in flat_boxes(blob.shape, start, start + len(out)):
+            self._fill(advanced(blob.source, box.offsets), box.offsets, out[: box.numel].reshape(box.lengths))
+            out = out[box.numel :]
 
 
 def _in_place(data: Strided, shape: Shape) -> Array | None:

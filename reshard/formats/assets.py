@@ -21,9 +21,13 @@ _ASSET_FOLDER = re.compile(r"additional_chat_templates|\d+_(Pooling|Normalize)")
 _MAX_ASSET_BYTES = 256 << 20
 
 
+def holds_assets(folder_name: str) -> bool:
+    return bool(_ASSET_FOLDER.fullmatch(folder_name))
+
+
 def _keys(folder: Folder) -> Iterator[str]:
     yield from (name for name in folder.files if _ASSET.fullmatch(name) and not _STORAGE_FILE.fullmatch(name))
-    for inner in filter(_ASSET_FOLDER.fullmatch, folder.folders):
+    for inner in filter(holds_assets, folder.folders):
         yield from (f"{inner}/{name}" for name in folder.folder(inner).files if _ASSET.fullmatch(name))
 
 

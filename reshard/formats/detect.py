@@ -2,7 +2,7 @@
 
 import re
 
-from reshard.errors import ReshardError, warn
+from reshard.errors import DamagedError, ReshardError, warn
 from reshard.formats.base import Format, Source
 from reshard.formats.placeholders import refuse_placeholder
 from reshard.formats.registry import FORMATS
@@ -39,6 +39,11 @@ def find(source: Source) -> tuple[Format, Source]:
 
 
 def _search(source: Source, depth: int) -> tuple[Format, Source] | None:
+    if source.folder.unfinished:
+        raise DamagedError(
+            f"{source.folder} is unfinished: it is being uploaded, or its upload was interrupted. "
+            "Wait for it, finish it with --resume, or use an earlier checkpoint."
+        )
     if format := format_of(source):
         return format, source
     if source.file or not depth:

@@ -11,17 +11,17 @@ from typing import Unpack
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.engine.budget import DEFAULT_MAX_MEMORY, Budget, size_in_bytes
 from reshard.engine.execute import Executor
-from reshard.engine.jobs import WriteJob
 from reshard.engine.plan import survey
 from reshard.errors import ReshardError
 from reshard.formats.assets import find_assets
-from reshard.formats.base import Format, Sink, WriteOptions
+from reshard.formats.base import Format, WriteOptions
 from reshard.formats.registry import TARGETS, target_format
-from reshard.ops.progress import Progress, tracker
+from reshard.ops.fingerprint import fingerprint
 from reshard.ops.reading import Reading, apply_reading, open_source
 from reshard.ops.target import check_target
-from reshard.storage.folder import Staging
-from reshard.storage.places import PathLike, local_path, locate
+from reshard.ops.team import Progress, current_team
+from reshard.ops.write import Writing
+from reshard.storage.places import PathLike, base_name, local_path, locate, url_of
 from reshard.transforms.place import LayoutLike, MeshLike, place
 
 
@@ -36,6 +36,7 @@ class Conversion:
     tensors: int
     bytes_to_read: int
     bytes_to_write: int
+    bytes_resumed: int  # that an interrupted run had done
     files: int
     peak_memory: int  # an upper bound for the whole process
     dry_run: bool
@@ -55,6 +56,7 @@ def convert(
     max_shard_size: int | str | None = None,
     max_memory: int | str = DEFAULT_MAX_MEMORY,
     overwrite: bool = False,
+    resume: bool = False,
     dry_run: bool = False,
     progress: Progress | None = None,
     **reading: Unpack[Reading],
@@ -65,8 +67,10 @@ def convert(
     ``dst`` appears whole and durable, or not at all. Raises ``ReshardError``.
     """
     started = time.perf_counter()
-    budget = Budget.within(max_memory)
-    format = target_format(to, local_path(dst).name)
+    team, memory = current_team.get(), size_in_bytes(max_memory, "--max-memory")
+    upload_memory = memory // 2 if url_of(dst) else 0
+    budget = replace(Budget.within(memory - upload_memory, team.cores), in_step=bool(upload_memory))
+    format = target_format(to, base_name(dst))
     shard_size = None if max_shard_size is None else size_in_bytes(max_shard_size, "--max-shard-size")
     options = WriteOptions(packed, shard_size)
     placed = mesh is not None or layout is not None
@@ -79,42 +83,37 @@ def convert(
     assert format.write is not None
     sink = format.write(checkpoint, options)
     found = survey(transfer.tensor for transfer in sink.transfers)
-    source_files = (blob.name for blob in found.blobs)
-    target = check_target(dst, overwrite=overwrite, source=source.location, source_files=source_files)
+    target = check_target(
+        dst,
+        overwrite=overwrite,
+        source=source.location,
+        source_files=(blob.name for blob in found.blobs),
+        one_file=format.one_file,
+        upload_memory=upload_memory,
+    )
+    writing = Writing(sink, target, found, Executor(budget), team)
     sizes = [*sink.sizes.values(), *(len(data) for _, data in sink.documents())]
-    peak_memory = _memory_so_far() + budget.peak_bytes
+    peak_memory = _memory_so_far() + budget.peak_bytes + upload_memory
 
+    resumed = 0
     if not dry_run:
-        with target.begin() as staging:
-            write(sink, staging, Executor(budget), progress)
-            staging.commit()
+        plan = fingerprint(checkpoint, sink, writing.parcels)
+        resumed = writing.run(plan, resume=resume or team.restarted, progress=progress)
     return Conversion(
         source=source.location,
         source_format=source.format,
-        target=str(local_path(dst)),
+        target=url_of(dst) or str(local_path(dst)),
         target_format=format.name,
         tensors=len(checkpoint.tensors),
         bytes_to_read=found.nbytes,
         bytes_to_write=sum(sizes),
+        bytes_resumed=resumed,
         files=len(sizes),
         peak_memory=peak_memory,
         dry_run=dry_run,
         seconds=time.perf_counter() - started,
         origins=dict(checkpoint.origins),
     )
-
-
-def write(sink: Sink, staging: Staging, executor: Executor, progress: Progress | None = None) -> None:
-    """Write all of a sink, up to the commit."""
-    staging.reserve(sink.sizes)
-    for part in sink.headers:
-        staging.write(*part)
-    jobs = [WriteJob(transfer, staging.write) for transfer in sink.transfers]
-    executor.run(jobs, tracker(progress, jobs))
-    for part in sink.footers():
-        staging.write(*part)
-    for key, data in sink.documents():
-        staging.put(key, data)
 
 
 def _check_options(format: Format, options: WriteOptions, *, placed: bool, assets: bool) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Literal, Unpack
 
 import numpy as np
@@ -17,11 +18,13 @@ from reshard.checkpoint.tensor import Tensor
 from reshard.engine.budget import DEFAULT_MAX_MEMORY, Budget
 from reshard.engine.execute import Executor
 from reshard.engine.jobs import Job
+from reshard.engine.parcels import even_parcels
 from reshard.engine.plan import survey
 from reshard.engine.reader import Reader
 from reshard.errors import InvalidError
-from reshard.ops.progress import Progress, tracker
 from reshard.ops.reading import Reading, apply_reading, open_source, patterns
+from reshard.ops.sharing import run_together
+from reshard.ops.team import Progress, current_team
 from reshard.sharding.box import Box, Shape
 from reshard.sharding.names import glob
 from reshard.storage.places import PathLike
@@ -60,12 +63,15 @@ class Diff:
 
 
 class _CompareJob(Job):
-    def __init__(self, name: str, a: Tensor, b: Tensor, tolerance: tuple[float, float] | None) -> None:
-        super().__init__(name, a)
+    def __init__(self, name: str, a: Tensor, b: Tensor, box: Box, tolerance: tuple[float, float] | None) -> None:
+        super().__init__(name, a, box)
         self.other, self._tolerance = b, tolerance
+        self.difference: Difference | None = None
         self._lock = threading.Lock()
-        self._count, self._largest = 0, 0.0
-        self._first: tuple[Shape, str, str] | None = None
+
+    @property
+    def sources(self) -> tuple[Tensor, Tensor]:
+        return self.tensor, self.other
 
     def run(self, band: Box, reader: Reader) -> None:
         with reader.band(self.tensor, band) as a, reader.band(self.other, band) as b:
@@ -90,21 +96,19 @@ class _CompareJob(Job):
         if not differs.any():
             return
         index = np.unravel_index(differs.argmax(), differs.shape)
-        first = (
-            tuple(int(i) + offset for i, offset in zip(index, box.offsets, strict=True)),
-            str(a[index]),
-            str(b[index]),
-        )
+        first = tuple(int(i) + offset for i, offset in zip(index, box.offsets, strict=True))
+        count, largest = int(differs.sum()), float(distance[differs].max())
         with self._lock:
-            self._count += int(differs.sum())
-            self._largest = max(self._largest, float(distance[differs].max()))
-            self._first = min(first, self._first or first)
+            found = Difference(self.name, "values", str(a[index]), str(b[index]), count, first, largest)
+            self.difference = _joined(self.difference, found)
 
-    def difference(self) -> Difference | None:
-        if self._first is None:
-            return None
-        index, a, b = self._first
-        return Difference(self.name, "values", a, b, self._count, index, self._largest)
+
+def _joined(a: Difference | None, b: Difference) -> Difference:
+    """The differing values of two parts of one tensor."""
+    if a is None:
+        return b
+    first = min(a, b, key=lambda difference: difference.first_index or ())
+    return replace(first, count=(a.count or 0) + (b.count or 0), largest=max(a.largest or 0.0, b.largest or 0.0))
 
 
 def diff(
@@ -124,17 +128,24 @@ def diff(
     tolerance = None if atol is None and rtol is None else (atol or 0.0, rtol or 0.0)
     if tolerance and not all(0 <= limit < math.inf for limit in tolerance):
         raise InvalidError("--atol and --rtol must be finite numbers of 0 or more.")
-    executor = Executor(Budget.within(max_memory))
+    team = current_team.get()
+    executor = Executor(Budget.within(max_memory, team.cores))
     first, second = _open_both(a, b, reading)
 
     differences = list(_outline_differences(first, second))
     settled = {difference.name for difference in differences}
-    jobs = [_CompareJob(n, t, second.tensors[n], tolerance) for n, t in first.tensors.items() if n not in settled]
-    survey(tensor for job in jobs for tensor in (job.tensor, job.other))
-    executor.run(jobs, tracker(progress, jobs))
-    differences += filter(None, (job.difference() for job in jobs))
+    pairs = [(name, tensor, second.tensors[name]) for name, tensor in first.tensors.items() if name not in settled]
+    found = survey(tensor for _, *both in pairs for tensor in both)
+    tensors = [tensor for _, tensor, _ in pairs]
+    parcels = [[_CompareJob(*pairs[n], box, tolerance) for n, box, _ in parcel] for parcel in even_parcels(tensors)]
+    run_together(team, executor, parcels, found, progress)
+
+    by_name: dict[str, Difference] = {}
+    for part in chain.from_iterable(team.gather([job.difference for job in chain(*parcels) if job.difference])):
+        by_name[part.name] = _joined(by_name.get(part.name), part)
+    differences += [by_name[name] for name in first.tensors if name in by_name]
     objects = len(first.objects.keys() & second.objects.keys())
-    return Diff(differences, len(jobs), objects, sum(job.nbytes for job in jobs))
+    return Diff(differences, len(pairs), objects, sum(tensor.nbytes for tensor in tensors))
 
 
 def _open_both(a: PathLike, b: PathLike, reading: Reading) -> tuple[Checkpoint, Checkpoint]:

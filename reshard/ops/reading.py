@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, TypedDict
@@ -13,7 +14,7 @@ from reshard.formats.base import Source
 from reshard.formats.detect import find
 from reshard.formats.ranks.from_layout import read_with_layout
 from reshard.ops.recipes import ConfigLike, RecipeLike, apply_recipe
-from reshard.storage.places import PathLike, locate
+from reshard.storage.places import PathLike, locate_together
 from reshard.text import suggest
 from reshard.transforms.cast import cast_floats
 from reshard.transforms.place import LayoutLike
@@ -26,6 +27,7 @@ Patterns = str | Sequence[str] | None
 class Reading(TypedDict, total=False):
     """Applied in this order, each seeing the names that the one before has left."""
 
+    also: PathLike | Sequence[PathLike] | None
     from_layout: LayoutLike | None
     missing_chunks: Literal["error", "fill"]
     replicas: Literal["check", "first"]
@@ -59,7 +61,8 @@ def open_source(path: PathLike, reading: Reading | None = None) -> Checkpoint:
     """The checkpoint as it is stored."""
     reading = reading or {}
     _check(reading)
-    source = Source(*locate(path))
+    also = reading.get("also") or ()
+    source = Source(*locate_together(path, [also] if isinstance(also, str | os.PathLike) else also))
     if (layout := reading.get("from_layout")) is not None:
         return read_with_layout(source, layout)
     format, source = find(source)

@@ -21,6 +21,7 @@ class Blob(ABC):
     """A file, an object in a store, memory, or a decoder over one of these. Threads may share it."""
 
     name: str  # for messages
+    remote = False  # each read waits for a network, so it pays to merge reads and to make many at once
 
     @property
     @abstractmethod
@@ -70,6 +71,7 @@ class Chunked(Blob):
 
     def __init__(self, name: str, size: int, chunk_size: int, chunk: Callable[[int], Blob]) -> None:
         self.name, self._size, self._chunk_size, self._chunk = name, size, chunk_size, chunk
+        self.remote = chunk(0).remote
 
     @property
     def size(self) -> int:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from types import TracebackType
 from typing import Self
 
-from reshard.errors import DamagedError
+from reshard.errors import DamagedError, ReshardError, warn
 from reshard.storage.blob import Blob, Bytes
 
 
@@ -25,6 +25,11 @@ class Folder(ABC):
     @abstractmethod
     def folders(self) -> Collection[str]:
         """The names of the folders directly inside, sorted."""
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether a writer has begun this folder and not committed it. On a disk such a folder has another name."""
+        return False
 
     @property
     @abstractmethod
@@ -55,6 +60,7 @@ class Staging(ABC):
     """
 
     token: str  # by which other processes join in
+    earlier_notes: Sequence[bytes] = ()  # of the interrupted runs that this one resumes
 
     @abstractmethod
     def reserve(self, sizes: Mapping[str, int]) -> None:
@@ -62,18 +68,26 @@ class Staging(ABC):
 
     @abstractmethod
     def write(self, key: str, offset: int, data: Bytes | bytes) -> None:
-        """Write a part of a reserved file. Threads may call this at once; no byte is written twice."""
+        """Write a part of a reserved file. Threads may call this at once."""
 
     @abstractmethod
     def put(self, key: str, data: bytes) -> None:
         """Write a whole small file. Call it last for the file that makes the target a checkpoint."""
 
     @abstractmethod
+    def note(self, line: bytes) -> None:
+        """Add a line to the journal that a resumed run will find. Threads may call this at once."""
+
+    @abstractmethod
+    def holds(self, places: Sequence[tuple[str, int, int]], crc: int) -> bool:
+        """Whether an earlier run's bytes at these (key, offset, length) are still there. Its journal may be ahead."""
+
+    @abstractmethod
     def commit(self) -> None: ...
 
     @abstractmethod
     def close(self, error: BaseException | None) -> None:
-        """Clear away what was not committed."""
+        """Clear away what was not committed, unless a resumed run could use it."""
 
     def __enter__(self) -> Self:
         return self
@@ -85,10 +99,42 @@ class Staging(ABC):
 class Target(ABC):
     """A place that may become a checkpoint. It can be pickled, and sent to the processes that help to write it."""
 
+    sequential = False  # each file has one writer, who writes it front to back
+
     @abstractmethod
-    def begin(self) -> Staging:
-        """Start writing, as the one process that will commit."""
+    def begin(self, plan: str | None = None, *, resume: bool = False, shared: bool = True) -> Staging:
+        """Start writing, as the one process that will commit.
+
+        A run with a ``plan`` (its fingerprint) can be resumed by one with the same. ``shared``: others may join.
+        """
 
     @abstractmethod
     def join(self, token: str) -> Staging:
         """Write into what another process has begun. ``commit`` then makes this process's part durable, no more."""
+
+    def max_open_files(self, sizes: Mapping[str, int]) -> int:
+        """How many of these files a sequential target can take at a time."""
+        return len(sizes)
+
+
+def already_exists(target: object) -> ReshardError:
+    return ReshardError(f"{target} already exists. Choose another target, or replace it with --overwrite.")
+
+
+def resumes(target: object, leftovers: object, earlier_plan: str | None, plan: str | None, resume: bool) -> bool:
+    """Whether to go on with what an interrupted run has left, rather than to clear it away."""
+    if resume and earlier_plan is not None:
+        if earlier_plan != plan:
+            raise ReshardError(
+                f"Cannot resume {target}: the source or the options have changed since it was begun. "
+                "Repeat the first command, or leave out --resume to start afresh."
+            )
+        return True
+    hint = " (--resume would have gone on with it)" if plan is not None and earlier_plan == plan else ""
+    warn(f"An interrupted run left {leftovers}. Starting afresh{hint}.")
+    return False
+
+
+def worth_resuming(error: BaseException | None) -> bool:
+    """A damaged source would stop the next run too. Anything else (Ctrl-C, a full disk, a lost network) may pass."""
+    return error is not None and not isinstance(error, DamagedError)

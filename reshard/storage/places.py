@@ -1,32 +1,90 @@
-"""From the path that a user gives to the storage behind it."""
+"""From the path or URL that a user gives to the storage behind it. obstore and the hub's client load on demand."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from reshard.errors import ReshardError
 from reshard.storage.folder import Folder
 from reshard.storage.local import LocalFolder
+from reshard.storage.staging import work_folder
+from reshard.storage.union import UnionFolder
 from reshard.text import suggest
 
 PathLike = str | os.PathLike[str]
+BUCKET_SCHEMES = ("s3", "gs", "az")
+
+
+def url_of(path: PathLike) -> str | None:
+    """The URL that ``path`` is, without a slash at its end; None for a path on a disk."""
+    text = os.fspath(path)
+    scheme, separator, rest = text.partition(":/")
+    if not separator or not scheme.isalnum() or scheme == "file":
+        return None
+    if scheme not in (*BUCKET_SCHEMES, "hf"):
+        raise ReshardError(f"Cannot reach {text}. Use a path, or a URL that starts with s3://, gs://, az:// or hf://.")
+    return f"{scheme}://{rest.strip('/')}"  # pathlib leaves a URL only one slash
 
 
 def local_path(path: PathLike) -> Path:
-    text = os.fspath(path)
+    text = os.fspath(path).removeprefix("file://")
     if not text or "\0" in text:
         raise ReshardError(f"{text!r} is not a path. Give the file or folder of a checkpoint.")
-    if "://" in text:
-        raise ReshardError(f"{text} is a URL, and reshard works on local paths. Mount it, or copy it to a disk.")
+    if url_of(text):
+        raise ReshardError(f"{text} is a URL, but this needs a path on a disk.")
     return Path(os.path.expanduser(text))
+
+
+def base_name(path: PathLike) -> str:
+    return (url_of(path) or str(local_path(path))).rpartition("/")[2]
+
+
+def remote_folder(url: str) -> Folder:
+    if url.startswith("hf:"):
+        from reshard.storage.hub import hub_folder
+
+        return hub_folder(url)
+    from reshard.storage.bucket import bucket_folder
+
+    return bucket_folder(url)
 
 
 def locate(path: PathLike) -> tuple[Folder, str | None]:
     """The folder at ``path``; or, if it is a file, the folder around it and the file's name."""
+    if url := url_of(path):
+        return _locate_remote(url)
     local = local_path(path)
     if os.path.isdir(local):
         return LocalFolder(local), None
     if os.path.exists(local):
         return LocalFolder(local.parent), local.name
-    neighbours = os.listdir(local.parent) if os.path.isdir(local.parent) else []
-    near = suggest(local.name, sorted(name for name in neighbours if not name.startswith(".")))
-    raise ReshardError(f"{local} does not exist.{near or ' Check the path.'}")
+    listable = os.path.isdir(local.parent) and os.access(local.parent, os.R_OK)
+    raise _not_found(local, local.name, os.listdir(local.parent) if listable else [])
+
+
+def _locate_remote(url: str) -> tuple[Folder, str | None]:
+    folder = remote_folder(url)
+    parent = folder.parent
+    # Ask the folder itself first: a bucket's policy may let the user list it and nothing around it.
+    if str(parent) == str(folder) or (not url.startswith("hf:") and (folder.files or folder.folders)):
+        return folder, None
+    if folder.name in parent.files:
+        return parent, folder.name
+    if folder.name in parent.folders:
+        return folder, None
+    raise _not_found(url, folder.name, [*parent.files, *parent.folders])
+
+
+def _not_found(path: object, name: str, neighbours: Sequence[str]) -> ReshardError:
+    if work_folder(Path(name or "_")).name in neighbours:
+        return ReshardError(
+            f"{path} does not exist yet: it is being written, or its writer was interrupted. Finish it first."
+        )
+    near = suggest(name, sorted(other for other in neighbours if not other.startswith(".")))
+    return ReshardError(f"{path} does not exist.{near or ' Check the path.'}")
+
+
+def locate_together(path: PathLike, others: Sequence[PathLike]) -> tuple[Folder, str | None]:
+    """Like ``locate``, with the files of other folders added."""
+    folder, file = locate(path)
+    return (UnionFolder([folder, *(locate(other)[0] for other in others)]) if others else folder), file

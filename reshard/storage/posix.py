@@ -3,11 +3,13 @@
 import ctypes
 import errno
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _AT_FDCWD = -100
+_NFS_MAGIC = 0x6969
 _RENAME_EXCHANGE = 2
 _SYNC_FILE_RANGE_WRITE = 2
 
@@ -20,6 +22,7 @@ def _function(name: str, *argtypes: type) -> Callable[..., int] | None:
 
 
 _sync_file_range = _function("sync_file_range", ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+_statfs = _function("statfs", ctypes.c_char_p, ctypes.c_void_p)
 _syncfs = _function("syncfs", ctypes.c_int)
 _renameat2 = _function("renameat2", ctypes.c_int, ctypes.c_char_p, ctypes.c_int, ctypes.c_char_p, ctypes.c_uint)
 
@@ -65,6 +68,15 @@ def sync_file_system(fd: int) -> bool:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
     return True
+
+
+def is_nfs(path: Path) -> bool:
+    """Whether ``path``, which need not exist yet, lies on NFS. Only Linux says."""
+    if sys.platform != "linux" or _statfs is None:
+        return False
+    status = (ctypes.c_long * 32)()  # struct statfs starts with the type
+    existing = next(place for place in (path, *path.absolute().parents) if os.path.exists(place))
+    return not _statfs(bytes(existing), status) and status[0] == _NFS_MAGIC
 
 
 def exchange(a: Path, b: Path) -> bool:

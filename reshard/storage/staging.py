@@ -5,6 +5,8 @@
     .step_1000.partial/
         lock     held by the one process that may commit
         token    shows the processes that help it that they see the same disk
+        plan     the fingerprint that a resumed run must have
+        notes/   a journal of finished work for each process
         new      the file or folder that becomes step_1000
         old      the checkpoint that it replaces, for a moment, where two paths cannot be swapped in one step
 """
@@ -16,17 +18,20 @@ import errno
 import fcntl
 import os
 import shutil
+import threading
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 
-from reshard.errors import ReshardError, warn
+from zlib_ng.zlib_ng import crc32
+
+from reshard.errors import ReshardError
 from reshard.storage import posix
 from reshard.storage.blob import Bytes
-from reshard.storage.folder import Staging, Target
+from reshard.storage.folder import Staging, Target, already_exists, resumes, worth_resuming
 from reshard.storage.local import MAX_OPEN_FILES
 from reshard.text import format_size
 
@@ -54,31 +59,37 @@ def _writing(target: Path) -> Iterator[None]:
         raise ReshardError(f"Cannot write {target}: {error.strerror or error}. {step}") from None
 
 
-def _create(root: Path, errors: list[OSError], key: str) -> posix.Descriptor:
+def _create(root: Path, flags: int, errors: list[OSError], key: str) -> posix.Descriptor:
     path = root / key
     try:
-        return posix.Descriptor(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), errors)
+        return posix.Descriptor(os.open(path, flags, 0o666), errors)
     except FileNotFoundError:
         if not root.parent.is_dir():
             raise
         path.parent.mkdir(parents=True, exist_ok=True)
-        return posix.Descriptor(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), errors)
+        return posix.Descriptor(os.open(path, flags, 0o666), errors)
 
 
 class LocalWriter(Staging):
     """Writes into a target that another process has begun and will commit. Here ``commit`` only makes it durable."""
 
-    def __init__(self, target: Path, token: str) -> None:
+    def __init__(self, target: Path, token: str, *, shared: bool = True) -> None:
         self.target, self.token = target, token
         self.work = work_folder(target)
         self.root = self.work / "new"
         self._keys: set[str] = set()
+        self._journal = self.work / "notes" / uuid.uuid4().hex
+        self._journal_lock = threading.Lock()
         self._close_errors: list[OSError] = []
-        self._open = lru_cache(MAX_OPEN_FILES)(partial(_create, self.root, self._close_errors))
+        # Unless a write is synchronous, an NFS client may widen it to whole pages, over another machine's bytes.
+        flags = os.O_WRONLY | os.O_CREAT | (os.O_DSYNC if shared and posix.is_nfs(target) else 0)
+        self._open = lru_cache(MAX_OPEN_FILES)(partial(_create, self.root, flags, self._close_errors))
 
     def reserve(self, sizes: Mapping[str, int]) -> None:
         with _writing(self.target):
             needed, free = sum(sizes.values()), shutil.disk_usage(self.work).free
+            if self.earlier_notes:
+                free += sum(path.stat().st_blocks * 512 for key in sizes if (path := self.root / key).exists())
         if needed > free:
             raise ReshardError(
                 f"{self.target} needs {format_size(needed)}, but its disk has {format_size(free)} free. "
@@ -98,6 +109,27 @@ class LocalWriter(Staging):
 
     def put(self, key: str, data: bytes) -> None:
         self.write(key, 0, data)
+        with _writing(self.target):
+            os.ftruncate(self._open(key).fd, len(data))  # an interrupted run may have left a longer one
+
+    def note(self, line: bytes) -> None:
+        # Not synced, nor is the data before it: ``holds`` finds out what a crash has lost.
+        with _writing(self.target), self._journal_lock, self._journal.open("ab") as journal:
+            journal.write(line + b"\n")
+
+    def holds(self, places: Sequence[tuple[str, int, int]], crc: int) -> bool:
+        found = 0
+        try:
+            for key, offset, length in places:
+                handle = posix.Descriptor(os.open(self.root / key, os.O_RDONLY))
+                data = os.pread(handle.fd, length, offset)
+                if len(data) < length:
+                    return False
+                found = crc32(data, found)
+        except OSError:
+            return False
+        self._keys.update(key for key, _, _ in places)
+        return found == crc
 
     def commit(self) -> None:
         with _writing(self.target):
@@ -119,18 +151,46 @@ class LocalWriter(Staging):
 class LocalStaging(LocalWriter):
     """Begins a target, holds its lock, and commits it."""
 
-    def __init__(self, target: Path, *, overwrite: bool = False) -> None:
-        super().__init__(target, uuid.uuid4().hex)
+    def __init__(
+        self,
+        target: Path,
+        *,
+        overwrite: bool = False,
+        plan: str | None = None,
+        resume: bool = False,
+        shared: bool = False,
+    ) -> None:
+        super().__init__(target, uuid.uuid4().hex, shared=shared)
         self._overwrite = overwrite
-        self._old = self.work / "old"
+        self._old, self._notes, self._plan = self.work / "old", self.work / "notes", self.work / "plan"
         self._made_parents = [parent for parent in target.parents if not parent.exists()]
+        self._committed = False
         with _writing(target):
             self._lock: posix.Descriptor | None = self._take_lock()
-            self._restore_old()
-            if os.path.lexists(self.root):
-                warn(f"An earlier run left {target} unfinished. Starting afresh, in place of its {self.work}.")
-                _remove(self.root)
-            (self.work / "token").write_text(self.token)
+            try:
+                self._prepare(plan, resume)
+            except BaseException as error:
+                self.close(error)
+                raise
+
+    def _prepare(self, plan: str | None, resume: bool) -> None:
+        self._restore_old()
+        if is_taken(self.target) and not self._overwrite:  # what a stopped replacement had moved aside
+            raise already_exists(self.target)
+        earlier_plan = (self._plan.read_text() or None) if self._plan.exists() else None
+        if os.path.lexists(self.root) and resumes(self.target, self.work, earlier_plan, plan, resume):
+            journals = self._notes.iterdir() if self._notes.is_dir() else ()
+            self.earlier_notes = [line for path in journals for line in path.read_bytes().splitlines()]
+        else:
+            self._clear()
+            if plan is not None:
+                self._plan.write_text(plan)
+        self._notes.mkdir(exist_ok=True)
+        (self.work / "token").write_text(self.token)
+
+    def _clear(self) -> None:
+        for path in (self._plan, self._notes, self.root):
+            _remove(path)
 
     def _take_lock(self) -> posix.Descriptor:
         path = self.work / "lock"
@@ -163,20 +223,32 @@ class LocalStaging(LocalWriter):
                 self.root.rename(self.target)
             elif not self._overwrite:
                 raise ReshardError(f"{self.target} appeared while it was being written. Choose another target.")
-            elif not posix.exchange(self.root, self.target):
-                self.target.rename(self._old)
-                self.root.rename(self.target)
+            else:
+                self._replace()
+            self._committed = True
             for path in (self.target, *self._made_parents):
                 posix.sync(path.parent)
+
+    def _replace(self) -> None:
+        # The old checkpoint is about to take the place of ``new``, where no resumed run must build on it.
+        self._plan.unlink(missing_ok=True)
+        posix.sync(self.work)
+        if not posix.exchange(self.root, self.target):
+            self.target.rename(self._old)
+            self.root.rename(self.target)
 
     def close(self, error: BaseException | None) -> None:
         super().close(error)
         with contextlib.suppress(OSError):  # the next run clears what is left
             self._restore_old()
-            _remove(self.root)
-            _remove(self.work)
-            for parent in self._made_parents:
-                parent.rmdir()
+            unfinished = not self._committed and self._plan.exists() and any(self._notes.glob("*"))
+            if error and unfinished and worth_resuming(error):
+                error.add_note(f"The unfinished work is in {self.work}: go on with --resume, or delete it.")
+            else:
+                self._clear()
+                _remove(self.work)
+                for parent in self._made_parents:
+                    parent.rmdir()
         self._lock = None
 
 
@@ -185,8 +257,8 @@ class LocalTarget(Target):
     path: Path
     overwrite: bool = False
 
-    def begin(self) -> LocalStaging:
-        return LocalStaging(self.path, overwrite=self.overwrite)
+    def begin(self, plan: str | None = None, *, resume: bool = False, shared: bool = True) -> LocalStaging:
+        return LocalStaging(self.path, overwrite=self.overwrite, plan=plan, resume=resume, shared=shared)
 
     def join(self, token: str) -> LocalWriter:
         with contextlib.suppress(OSError):

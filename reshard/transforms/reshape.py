@@ -1,9 +1,10 @@
 """Reshaping as a view: a chain of merges and splits of neighbouring dims."""
 
 from collections.abc import Iterator
+from functools import partial
 from math import prod
 
-from reshard.checkpoint.pieces import Piece, advanced, leaves, restrided
+from reshard.checkpoint.pieces import Piece, advanced, leaves, map_leaves, rearranged, restrided
 from reshard.checkpoint.tensor import Tensor
 from reshard.errors import InvalidError
 from reshard.sharding.box import Box, Shape, flat_boxes, replaced
@@ -55,6 +56,9 @@ class _MergeDims(Tensor):
     def _merged(self, piece: Piece) -> Iterator[Piece]:
         dim, columns = self._dim, self._plane[1]
         (row, column), (rows, width) = (values[dim : dim + 2] for values in piece.box)
+        if rows > 1 and width == columns and any(s[dim] < s[dim + 1] for _, _, s, _ in leaves(piece.data)):
+            # The rows are interleaved in storage, so each one alone would read the bytes of all.
+            piece = Piece(piece.box, map_leaves(piece.data, partial(rearranged, shape=piece.box.lengths)))
         even = width == columns and all(s[dim] == columns * s[dim + 1] for _, _, s, _ in leaves(piece.data))
         # Rows that do not follow each other in storage cannot share a stride, and become a piece each.
         for i, length in [(0, rows * width)] if even else [(i, width) for i in range(rows)]:

@@ -18,12 +18,14 @@ from reshard.engine.budget import Budget
 from reshard.engine.checksums import Digest
 from reshard.engine.execute import Executor
 from reshard.engine.jobs import FillJob, Slot, Transfer, WriteJob
+from reshard.engine.plan import Survey
 from reshard.formats.base import WriteOptions
 from reshard.formats.registry import TARGETS
-from reshard.ops.convert import write
+from reshard.ops.team import Team
+from reshard.ops.write import Writing
 from reshard.sharding.box import Box
 from reshard.storage.blob import Blob, Extent
-from reshard.storage.staging import LocalStaging
+from reshard.storage.staging import LocalTarget
 from reshard.transforms.views import Placed
 from tests.support.tensors import boxes_in, lazy, numbered, part, shapes, tilings
 
@@ -133,9 +135,8 @@ def test_any_tiling_through_zarr(data, shape, budget, packed):
     checkpoint = Checkpoint("test", "memory", {"w": Placed(lazy(array, data.draw(tilings(shape))), spec)})
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "w.zarr"
-        with LocalStaging(path) as staging:
-            write(TARGETS["zarr"].write(checkpoint, WriteOptions(packed)), staging, Executor(budget))
-            staging.commit()
+        sink = TARGETS["zarr"].write(checkpoint, WriteOptions(packed))
+        Writing(sink, LocalTarget(path), Survey(), Executor(budget), Team()).run("plan")
         tensor = reshard.open(path)["w"]
         assert [(shard.shard_offsets, shard.shard_lengths) for shard in tensor.shards] == list(targets)
         np.testing.assert_array_equal(tensor.numpy(), array, strict=True)

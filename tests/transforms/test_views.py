@@ -53,3 +53,10 @@ def test_any_chain_of_views(data, shape, steps):
 def test_a_reshape_that_strides_can_express_keeps_one_piece():
     tensor = reshape(reshape(lazy(numbered(6, 4, 5)), (2, 3, 20)), (1, 12, 10))
     assert len(list(tensor.pieces(tensor.box))) == 1
+
+
+def test_interleaved_rows_merge_into_one_piece():
+    array = numbered(2, 16, 3)
+    tensor = reshape(views.permute(lazy(array), (1, 0, 2)), (32, 3))
+    assert len(list(tensor.pieces(tensor.box))) == 1
+    np.testing.assert_array_equal(read_array("w", tensor), array.transpose(1, 0, 2).reshape(32, 3))

@@ -1,0 +1,189 @@
+"""Reading from S3, Google Cloud Storage and Azure, through obstore."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Callable, Collection
+from datetime import timedelta
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import obstore
+from obstore import exceptions
+from obstore.store import from_url
+
+from reshard.errors import ReshardError, damaged
+from reshard.storage.blob import Blob, Bytes
+from reshard.storage.folder import Folder
+
+T = TypeVar("T")
+
+UNFINISHED = "_reshard_unfinished"  # a folder that is in a checkpoint only until its upload is complete
+_RETRIES = 10
+_CUT_RETRIES = 4
+
+
+class Bucket:
+    """A connection, set up from the usual environment variables."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        # obstore refuses plain HTTP even where the user has named such an endpoint.
+        endpoints = [value for name, value in os.environ.items() if re.match("(AWS|AZURE)_.*ENDPOINT", name)]
+        client: Any = {"timeout": "10m", "read_timeout": "60s", "connect_timeout": "10s"}
+        if any(endpoint.startswith("http://") for endpoint in endpoints):
+            client["allow_http"] = True
+        retries: Any = {"max_retries": _RETRIES, "retry_timeout": timedelta(minutes=3)}
+        self.store = self.ask("open", "", lambda: from_url(url, client_options=client, retry_config=retries))
+
+    def name(self, path: str) -> str:
+        return f"{self.url}/{path}"
+
+    def ask(self, verb: str, path: str, request: Callable[[], T]) -> T:
+        """Make a request. obstore retries it with back-off; what still fails becomes our error."""
+        name = self.name(path)
+        try:
+            return request()
+        except (FileNotFoundError, exceptions.NotFoundError) as error:
+            if "NoSuchBucket" in str(error) or verb != "read":
+                raise ReshardError(f"Cannot {verb} {name}: {_reason(error)}. Check the bucket's name.") from None
+            raise damaged(name, "is missing") from None
+        except exceptions.PreconditionError:
+            raise ReshardError(f"{name} changed while it was being read. Wait until its writer is done.") from None
+        except (exceptions.BaseError, OSError, ValueError) as error:
+            step = "Check the bucket's name, and the credentials, region and endpoint in the environment."
+            raise ReshardError(f"Cannot {verb} {name}: {_reason(error)}. {step}") from None
+
+    def head(self, path: str) -> tuple[int, str | None] | None:
+        """An object's size and ETag; None if there is none."""
+
+        def request() -> tuple[int, str | None] | None:
+            try:
+                found = obstore.head(self.store, path)
+            except FileNotFoundError:
+                return None
+            return found["size"], found["e_tag"]
+
+        return self.ask("read", path, request)
+
+    def paths_under(self, prefix: str) -> list[str]:
+        listing = self.ask("list", prefix, lambda: obstore.list(self.store, prefix or None).collect())
+        return [found["path"] for found in listing]
+
+    def get(self, path: str) -> bytes:
+        return self.ask("read", path, lambda: bytes(obstore.get(self.store, path).bytes()))
+
+    def put(self, path: str, data: bytes | bytearray) -> None:
+        self.ask("write", path, lambda: obstore.put(self.store, path, data, use_multipart=False))
+
+    def delete(self, paths: list[str]) -> None:
+        if paths:
+            self.ask("delete", paths[0], lambda: obstore.delete(self.store, paths))
+
+
+def _reason(error: Exception) -> str:
+    """obstore's message without its debugging part."""
+    return " ".join(str(error).partition("Debug source")[0].split()).rstrip(".")[:400]
+
+
+class BucketFile(Blob):
+    remote = True
+
+    def __init__(self, bucket: Bucket, path: str, status: tuple[int, str | None] | None = None) -> None:
+        self.name = bucket.name(path)
+        self._bucket, self._path, self._status = bucket, path, status
+
+    def _stat(self) -> tuple[int, str | None]:
+        self._status = self._status or self._bucket.head(self._path)
+        if self._status is None:
+            raise damaged(self.name, "is missing")
+        return self._status
+
+    @property
+    def size(self) -> int:
+        return self._stat()[0]
+
+    @property
+    def version(self) -> str:
+        return f"{self.size}:{self._stat()[1]}"
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        self.require(offset, len(out))
+        if len(out):
+            data = self._bucket.ask("read", self._path, lambda: self._fetch(offset, len(out)))
+            if len(data) != len(out):
+                raise damaged(self.name, f"gave {len(data):,} bytes where {len(out):,} were asked for")
+            out[:] = data
+
+    def _fetch(self, offset: int, size: int) -> Bytes:
+        options: Any = {"range": (offset, offset + size)}
+        if tag := self._stat()[1]:
+            options["if_match"] = tag
+        attempt = 0
+        while True:
+            response = obstore.get(self._bucket.store, self._path, options=options)
+            try:
+                return np.frombuffer(memoryview(response.bytes()), np.uint8)
+            except exceptions.GenericError:  # the connection broke inside the body
+                attempt += 1
+                if attempt > _CUT_RETRIES:
+                    raise
+                time.sleep(0.1 * 2**attempt)
+
+
+class BucketFolder(Folder):
+    def __init__(self, bucket: Bucket, prefix: str) -> None:
+        self.bucket, self.prefix = bucket, prefix
+        self.name = prefix.rpartition("/")[2]
+        self._blobs: dict[str, BucketFile] = {}
+
+    def path(self, key: str) -> str:
+        return "/".join(part for part in (*self.prefix.split("/"), *key.split("/")) if part not in ("", "."))
+
+    @cached_property
+    def _listing(self) -> tuple[dict[str, tuple[int, str | None]], list[str]]:
+        store, prefix = self.bucket.store, self.prefix
+        found = self.bucket.ask("list", prefix, lambda: obstore.list_with_delimiter(store, prefix or None))
+        # Some tools mark a folder with an empty object of the folder's own name.
+        objects = sorted((o["path"], o["size"], o["e_tag"]) for o in found["objects"] if o["path"] != prefix)
+        files = {path.rpartition("/")[2]: (size, tag) for path, size, tag in objects}
+        return files, sorted(path.rstrip("/").rpartition("/")[2] for path in found["common_prefixes"])
+
+    @property
+    def files(self) -> Collection[str]:
+        return self._listing[0].keys()
+
+    @property
+    def folders(self) -> Collection[str]:
+        return self._listing[1]
+
+    @property
+    def unfinished(self) -> bool:
+        return UNFINISHED in self.folders and "lease" in self.folder(UNFINISHED).files
+
+    @property
+    def parent(self) -> BucketFolder:
+        return BucketFolder(self.bucket, self.prefix.rpartition("/")[0])
+
+    def file(self, key: str) -> BucketFile:
+        if self.check_key(key) not in self._blobs:
+            listed = self._listing[0].get(key) if "_listing" in vars(self) else None
+            self._blobs.setdefault(key, BucketFile(self.bucket, self.path(key), listed))
+        return self._blobs[key]
+
+    def folder(self, key: str) -> BucketFolder:
+        return BucketFolder(self.bucket, self.path(self.check_key(key)))
+
+    def __str__(self) -> str:
+        return self.bucket.name(self.prefix)
+
+
+def bucket_folder(url: str) -> BucketFolder:
+    scheme, _, rest = url.partition("://")
+    name, _, prefix = rest.partition("/")
+    if not name:
+        raise ReshardError(f"{url} names no bucket. Write it like {scheme}://bucket/folder.")
+    return BucketFolder(Bucket(f"{scheme}://{name}"), "/".join(filter(None, prefix.split("/"))))

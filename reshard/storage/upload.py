@@ -1,0 +1,266 @@
+"""Writing to an object store, where nothing can be renamed or written twice.
+
+An object appears whole or not at all, and the one that makes a folder a checkpoint goes last. Until the commit,
+a lease in the folder tells readers that it is unfinished, and other writers that it is taken.
+
+::
+
+    step_1000/_reshard_unfinished/
+        lease    the writer's token and plan, rewritten every few seconds
+        notes/   one object for each finished parcel
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import threading
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import obstore
+
+from reshard.errors import ReshardError
+from reshard.sharding.box import ceil_div
+from reshard.storage.blob import Bytes
+from reshard.storage.bucket import UNFINISHED, Bucket, BucketFolder, bucket_folder
+from reshard.storage.folder import Staging, Target, already_exists, resumes, worth_resuming
+from reshard.text import format_size
+
+LEASE_SECONDS = 12.0
+MIN_PART_BYTES = 5 << 20  # S3's limits
+_MAX_PARTS = 10_000
+_MAX_PARTS_IN_FLIGHT = 8
+_LEASE = f"{UNFINISHED}/lease"
+_NOTES = f"{UNFINISHED}/notes"
+
+
+def _part_size(size: int) -> int:
+    return max(MIN_PART_BYTES, ceil_div(size, _MAX_PARTS))
+
+
+class _Upload:
+    """One object. Threads finish their bands slightly out of order, so early bytes wait here for their turn."""
+
+    def __init__(self, bucket: Bucket, path: str, size: int, parts_in_flight: int) -> None:
+        self._bucket, self._path, self._size = bucket, path, size
+        self._writer = obstore.open_writer(
+            bucket.store, path, buffer_size=_part_size(size), max_concurrency=parts_in_flight
+        )
+        self._sent = 0
+        self._waiting: dict[int, bytes] = {}
+        self._lock = threading.Lock()
+
+    def write(self, offset: int, data: Bytes | bytes) -> bool:
+        """True once the object has all its bytes."""
+        with self._lock:
+            self._waiting[offset] = bytes(data)
+            while (ready := self._waiting.pop(self._sent, None)) is not None:
+                self._bucket.ask("write", self._path, partial(self._writer.write, ready))
+                self._sent += len(ready)
+            return self._sent == self._size
+
+    def finish(self) -> None:
+        if self._sent != self._size:
+            raise ReshardError(
+                f"{self._bucket.name(self._path)} would need several writers, and an object store takes only one. "
+                "Write the zarr format there, or write this format to a disk."
+            )
+        self._bucket.ask("write", self._path, self._writer.close)
+
+
+class BucketWriter(Staging):
+    """Uploads into a folder that another process has begun and will commit."""
+
+    def __init__(self, target: BucketTarget, token: str) -> None:
+        self.token, self._target = token, target
+        self._folder = bucket_folder(target.url)
+        self._bucket = self._folder.bucket
+        self._sizes: dict[str, int] = {}
+        self._uploads: dict[str, _Upload] = {}
+        self._lock = threading.Lock()
+
+    def reserve(self, sizes: Mapping[str, int]) -> None:
+        self._sizes |= sizes
+
+    def write(self, key: str, offset: int, data: Bytes | bytes) -> None:
+        size = self._sizes[key]
+        if size and not len(data):
+            return
+        with self._lock:
+            if key not in self._uploads:
+                in_flight = self._target.parts_in_flight(size)
+                self._uploads[key] = _Upload(self._bucket, self._folder.path(key), size, in_flight)
+            upload = self._uploads[key]
+        if upload.write(offset, data) and key:  # a target that is one file appears at the commit
+            upload.finish()
+            with self._lock:
+                del self._uploads[key]
+
+    def put(self, key: str, data: bytes) -> None:
+        self._bucket.put(self._folder.path(key), data)
+
+    def note(self, line: bytes) -> None:
+        if "" not in self._sizes:
+            self._bucket.put(self._folder.path(f"{_NOTES}/{uuid.uuid4().hex}"), line)
+
+    @cached_property
+    def _present(self) -> set[str]:
+        return set(self._bucket.paths_under(self._folder.prefix))
+
+    def holds(self, places: Sequence[tuple[str, int, int]], crc: int) -> bool:
+        return all(self._folder.path(key) in self._present for key, _, _ in places)
+
+    def commit(self) -> None:
+        while self._uploads:
+            self._uploads.popitem()[1].finish()
+
+    def close(self, error: BaseException | None) -> None:
+        self._uploads.clear()
+
+
+class _Lease:
+    """A lock that lapses when its holder dies. Holders are told apart by waiting, as machines' clocks differ."""
+
+    def __init__(self, folder: BucketFolder, token: str, plan: str | None) -> None:
+        self._folder, self._path = folder, folder.path(_LEASE)
+        self._content: dict[str, Any] = {"token": token, "plan": plan, "beat": 0, "released": False}
+        self._stop = threading.Event()
+        self._beating = threading.Thread(target=self._beat, daemon=True)
+
+    def read(self) -> dict[str, Any] | None:
+        bucket = self._folder.bucket
+        return json.loads(bucket.get(self._path)) if bucket.head(self._path) else None
+
+    def _taken(self) -> ReshardError:
+        return ReshardError(f"Another process is writing {self._folder}. Wait for it, or choose another target.")
+
+    def await_lapse(self) -> dict[str, Any] | None:
+        """What the last holder left, once it is sure to be gone."""
+        earlier, deadline = self.read(), time.monotonic() + LEASE_SECONDS
+        while earlier and not earlier["released"] and time.monotonic() < deadline:
+            time.sleep(LEASE_SECONDS / 12)
+            if self.read() != earlier:
+                raise self._taken()
+        return earlier
+
+    def take(self, *, first: bool) -> None:
+        bucket, data = self._folder.bucket, json.dumps(self._content).encode()
+
+        def create() -> None:
+            try:
+                obstore.put(bucket.store, self._path, data, mode="create" if first else "overwrite")
+            except obstore.exceptions.AlreadyExistsError:
+                self.check()  # a retried request meets its own first attempt
+
+        bucket.ask("write", self._path, create)
+        self._beating.start()
+
+    def check(self) -> None:
+        if (self.read() or {}).get("token") != self._content["token"]:
+            raise self._taken()
+
+    def _renew(self, **changes: object) -> None:
+        with contextlib.suppress(ReshardError):  # a lost lease is noticed before the commit
+            self.check()
+            self._content |= changes
+            self._folder.bucket.put(self._path, json.dumps(self._content).encode())
+
+    def _beat(self) -> None:
+        while not self._stop.wait(LEASE_SECONDS / 4):
+            self._renew(beat=self._content["beat"] + 1)
+
+    def stop(self) -> None:
+        self._stop.set()
+        self._beating.join()
+
+    def release(self) -> None:
+        self._renew(released=True)
+
+
+class BucketStaging(BucketWriter):
+    """Begins a folder, holds its lease, and commits it."""
+
+    def __init__(self, target: BucketTarget, plan: str | None, resume: bool) -> None:
+        super().__init__(target, uuid.uuid4().hex)
+        self._lease, self._resumable, self._committed = _Lease(self._folder, self.token, plan), plan is not None, False
+        self._last_document: tuple[str, bytes] | None = None
+        earlier = self._lease.await_lapse()
+        if earlier is None and self._paths():
+            raise already_exists(target)
+        resumed = earlier is not None and resumes(target, f"{target} unfinished", earlier["plan"], plan, resume)
+        if earlier is not None and not resumed:
+            self._bucket.delete(self._paths())
+        self._lease.take(first=earlier is None)
+        if resumed:
+            self.earlier_notes = [self._bucket.get(path) for path in self._paths(_NOTES)]
+
+    def _paths(self, key: str = "") -> list[str]:
+        lease = self._folder.path(_LEASE)
+        return [path for path in self._bucket.paths_under(self._folder.path(key)) if path != lease]
+
+    def put(self, key: str, data: bytes) -> None:
+        """Each file waits for the next, so that the last one waits for the commit."""
+        held, self._last_document = self._last_document, (key, data)
+        if held:
+            super().put(*held)
+
+    def commit(self) -> None:
+        super().commit()
+        self._lease.check()
+        if self._last_document:
+            super().put(*self._last_document)
+        self._lease.stop()
+        self._bucket.delete(self._paths(_NOTES))
+        self._bucket.delete([self._folder.path(_LEASE)])
+        self._committed = True
+
+    def close(self, error: BaseException | None) -> None:
+        super().close(error)
+        self._lease.stop()
+        if self._committed:
+            return
+        with contextlib.suppress(ReshardError):  # the next run clears what is left
+            self._lease.check()
+            if error and self._resumable and worth_resuming(error) and self._paths(_NOTES):
+                error.add_note(f"The unfinished work is in {self._target}: go on with --resume, or delete it.")
+                self._lease.release()
+            else:
+                self._bucket.delete(self._paths())
+                self._bucket.delete([self._folder.path(_LEASE)])
+
+
+@dataclass
+class BucketTarget(Target):
+    url: str
+    one_file: bool
+    memory: int  # for parts that are being filled or sent
+    sequential = True
+    _open_files: int = 1
+
+    def begin(self, plan: str | None = None, *, resume: bool = False, shared: bool = True) -> Staging:
+        return BucketWriter(self, "") if self.one_file else BucketStaging(self, plan, resume)
+
+    def join(self, token: str) -> Staging:
+        return BucketWriter(self, token)
+
+    def max_open_files(self, sizes: Mapping[str, int]) -> int:
+        largest = max(sizes.values(), default=0)
+        needed = max(min(largest, 2 * _part_size(largest)), 1)  # one part being filled, one being sent
+        if needed > self.memory:
+            raise ReshardError(
+                f"Uploading a file of {format_size(largest)} needs {format_size(2 * needed)} of memory. "
+                "Raise --max-memory to at least that."
+            )
+        self._open_files = max(min(self.memory // needed, len(sizes)), 1)
+        return self._open_files
+
+    def parts_in_flight(self, size: int) -> int:
+        return min(max(self.memory // (self._open_files * _part_size(size)) - 1, 1), _MAX_PARTS_IN_FLIGHT)
+
+    def __str__(self) -> str:
+        return self.url
