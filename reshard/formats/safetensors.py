@@ -23,6 +23,7 @@ from reshard.storage.blob import Blob, Extent
 
 MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors library
 _METADATA = "__metadata__"
+_SHARDING_INFO = "DCP_SHARDING_INFO"
 _BY_CODE = {dtype.safetensors: dtype for dtype in DTYPES.values()}
 
 
@@ -32,10 +33,15 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[int, int]
 
 
+class _ShardInfo(msgspec.Struct):
+    saved_offsets: Shape
+
+
 @dataclass(frozen=True)
 class SafetensorsFile:
     metadata: dict[str, str]
     tensors: dict[str, WholeTensor]
+    shard_offsets: dict[str, Shape] | None  # where DCP wrote the file: each tensor is a shard that starts there
 
 
 def read_file(blob: Blob, start: int = 0) -> SafetensorsFile:
@@ -48,6 +54,7 @@ def read_file(blob: Blob, start: int = 0) -> SafetensorsFile:
         header = msgspec.json.decode(blob.read(start + 8, header_size), type=dict[str, msgspec.Raw])
         metadata = msgspec.json.decode(header.pop(_METADATA, b"null"), type=dict[str, str] | None) or {}
         entries = {name: msgspec.json.decode(entry, type=_Entry) for name, entry in header.items()}
+        shards = msgspec.json.decode(metadata.get(_SHARDING_INFO, "null"), type=dict[str, _ShardInfo] | None)
 
     body, end = start + 8 + header_size, 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
@@ -68,7 +75,8 @@ def read_file(blob: Blob, start: int = 0) -> SafetensorsFile:
         name: WholeTensor(name, entry.shape, _BY_CODE[entry.dtype], partial(locate, entry, _BY_CODE[entry.dtype]))
         for name, entry in entries.items()
     }
-    return SafetensorsFile(metadata, tensors)
+    offsets = None if shards is None else {name: shard.saved_offsets for name, shard in shards.items()}
+    return SafetensorsFile(metadata, tensors, offsets)
 
 
 @dataclass(frozen=True)

@@ -3,89 +3,210 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, lru_cache, partial
+from itertools import pairwise
 from operator import index
 from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.checkpoint.dtypes import dtype_named
-from reshard.checkpoint.paths import flat_name
+from reshard.checkpoint.dtypes import DType, dtype_named
+from reshard.checkpoint.paths import EntryPath, flat_name
 from reshard.checkpoint.tensor import ShardedTensor, StoredShard, Tensor
-from reshard.errors import DamagedError, damaged, parsing
+from reshard.errors import DamagedError, InvalidError, ReshardError, damaged, parsing
 from reshard.formats.assets import find_assets
 from reshard.formats.base import Format, Source
 from reshard.formats.placeholders import refuse_placeholder
-from reshard.formats.pytorch.dcp_items import Item, ItemReader, read_value
-from reshard.formats.pytorch.unpickle import global_name, load_inert
+from reshard.formats.pytorch import dcp_write
+from reshard.formats.pytorch.dcp_items import Item, ItemReader, is_in_safetensors
+from reshard.formats.pytorch.dcp_write import METADATA
+from reshard.formats.pytorch.entries import unsupported
+from reshard.formats.pytorch.inert import global_name
+from reshard.formats.pytorch.per_rank import united_value
+from reshard.formats.pytorch.tensors import as_shape
+from reshard.formats.pytorch.unpickle import load_inert
 from reshard.sharding.box import Box, Shape
+from reshard.storage.blob import Blob
 from reshard.storage.folder import Folder
 from reshard.text import natural_order
 
-METADATA = ".metadata"
-_DATA_FILE = re.compile(r"__(\d+)_\d+\.distcp")
+_DATA_FILE = re.compile(r"__(\d{1,9})_\d+\.distcp")
+_RANK_METADATA = re.compile(r"__(\d{1,9})\.metadata")
+_EXPECTED = "the metadata of a DCP checkpoint"
 
 
-def _detect(source: Source) -> bool:
-    names = [source.file] if source.file else source.folder.files
-    return any(name == METADATA or name.endswith(".distcp") for name in names)
+@dataclass
+class TensorEntry:
+    shape: Shape
+    dtype: DType
+    shards: list[StoredShard]
 
 
-def _read(source: Source) -> Checkpoint:
-    folder = source.folder
-    blob = folder.file(METADATA)
-    if METADATA not in folder.files:
+@dataclass
+class Metadata:
+    """One metadata file."""
+
+    file: str
+    fields: dict[str, Any]  # of torch's Metadata object, inert: frameworks add their own
+    tensors: dict[str, TensorEntry] = field(default_factory=dict)
+    objects: dict[str, Item] = field(default_factory=dict)
+    paths: dict[str, EntryPath] = field(default_factory=dict)
+    damage: dict[str, DamagedError] = field(default_factory=dict)
+
+
+def read_metadata(folder: Folder, key: str = METADATA) -> Metadata:
+    blob = folder.file(key)
+    if key not in folder.files:
         raise DamagedError(
-            f"{folder} has no {METADATA} file. Either its save did not finish, or a copy skipped this hidden file "
-            "(as 'cp folder/*' does): copy it too, or use an earlier checkpoint.",
+            f"{folder} has no {key} file. Either its save did not finish, or a copy skipped this file "
+            "(as 'cp folder/*' skips hidden ones): copy it too, or use an earlier checkpoint.",
             blob.name,
         )
     refuse_placeholder(blob)
-    with parsing(blob.name, "the metadata of a DCP checkpoint"):
-        return _from_metadata(folder, load_inert(blob.read()).state)
+    with parsing(blob.name, _EXPECTED):
+        metadata = Metadata(blob.name, dict(load_inert(blob.read(), blob.name).state))
+        _read_entries(metadata, _items(metadata, folder))
+        _read_paths(metadata)
+    return metadata
 
 
-@cache
+@lru_cache(maxsize=1 << 16)
 def _placement(file_name: str) -> str | None:
     """DCP records no mesh, but it names each file after the rank that wrote it."""
     match = _DATA_FILE.fullmatch(file_name)
     return f"rank:{int(match[1])}/cpu" if match else None
 
 
-def _shape(values: Any) -> Shape:
-    return tuple(map(index, values))
+def _contradiction(metadata: Metadata, name: object) -> DamagedError:
+    """The metadata has no checksum, but it says most things twice, and damage seldom leaves both alike."""
+    return damaged(metadata.file, f"contradicts itself about the entry {name!r}")
 
 
-def _from_metadata(folder: Folder, metadata: dict[str, Any]) -> Checkpoint:
-    items: dict[tuple[str, Shape | None], tuple[Item, str | None]] = {}
-    for key, info in metadata["storage_data"].items():
-        offsets, place = key.state.get("offset"), info.state
-        item = Item(folder.file(place["relative_path"]), index(place["offset"]), index(place["length"]))
-        items[key.state["fqn"], None if offsets is None else _shape(offsets)] = item, _placement(place["relative_path"])
+_Items = dict[tuple[str, Shape | None], tuple[Item, str | None]]
 
+
+def _items(metadata: Metadata, folder: Folder) -> _Items:
+    items: _Items = {}
+    for key, info in metadata.fields["storage_data"].items():
+        name, offsets, place = key.state["fqn"], key.state.get("offset"), info.state
+        path, transforms = place["relative_path"], place.get("transform_descriptors") or ()
+        if type(name) is not str or len(transforms) > 8 or not all(type(text) is str for text in transforms):
+            raise ValueError("a name is no text")
+        item = Item(folder.file(path), index(place["offset"]), index(place["length"]), tuple(transforms))
+        found = item, _placement(path)
+        if items.setdefault((name, None if offsets is None else as_shape(offsets)), found) is not found:
+            raise _contradiction(metadata, name)
+    return items
+
+
+def _read_entries(metadata: Metadata, items: _Items) -> None:
     reader = ItemReader()
-    tensors: dict[str, Tensor] = {}
-    objects: dict[str, Callable[[], object]] = {}
-    # DCP lists the entries by the rank that wrote them.
-    for name, entry in sorted(metadata["state_dict_metadata"].items(), key=lambda item: natural_order(item[0])):
+    ranges: dict[Blob, list[tuple[int, int, str]]] = {}
+
+    def take(name: str, offsets: Shape | None) -> tuple[Item, str | None]:
+        if (found := items.pop((name, offsets), None)) is None:
+            raise _contradiction(metadata, name)
+        return found
+
+    for name, entry in metadata.fields["state_dict_metadata"].items():
         if entry.name == "BytesStorageMetadata":
-            objects[name] = cache(partial(read_value, items[name, None][0]))
+            item = metadata.objects[name] = take(name, None)[0]
+            ranges.setdefault(item.blob, []).append((item.offset, item.length, name))
             continue
-        dtype = dtype_named(global_name(entry.state["properties"].state[0]))
+        properties = entry.state["properties"].state
+        try:
+            dtype = dtype_named(global_name(properties[0] if isinstance(properties, tuple) else properties["dtype"]))
+        except InvalidError as error:
+            metadata.damage[name] = unsupported(name, error, metadata.file)
+            continue
         shards = []
         for chunk in entry.state["chunks"]:
-            box = Box(_shape(chunk.state["offsets"]), _shape(chunk.state["sizes"]))
-            item, placement = items[name, box.offsets]
-            shards.append(StoredShard(box, placement, partial(reader.shard, item, box.lengths, dtype)))
-        tensors[name] = ShardedTensor(name, _shape(entry.state["size"]), dtype, shards)
+            box = Box(as_shape(chunk.state["offsets"]), as_shape(chunk.state["sizes"]))
+            if 0 in box.lengths and (name, box.offsets) not in items:
+                continue  # DCP stores one item for empty shards at one offset
+            item, placement = take(name, box.offsets)
+            shards.append(StoredShard(box, placement, partial(reader.shard, name, item, box, dtype)))
+            if not is_in_safetensors(item, box, dtype):
+                ranges.setdefault(item.blob, []).append((item.offset, item.length, name))
+        metadata.tensors[name] = TensorEntry(as_shape(entry.state["size"]), dtype, shards)
 
-    # The metadata has no checksum, but it lists each name three times.
-    names = tensors.keys() | objects.keys()
-    nesting = metadata.get("planner_data")
-    paths = {name: tuple(path) for name, path in nesting.items() if name in names} if isinstance(nesting, dict) else {}
-    for name in [*({name for name, _ in items} - names), *(n for n, path in paths.items() if flat_name(path) != n)]:
-        raise damaged(folder.file(METADATA).name, f"contradicts itself about the entry {name!r}")
-    return Checkpoint(FORMAT.name, str(folder), tensors, objects, paths, find_assets(folder))
+    for name, _ in items:
+        if name not in metadata.damage:
+            raise _contradiction(metadata, name)
+    # A damaged offset or file name may lead to another shard of the same shape, whose checksum is in order.
+    for in_file in ranges.values():
+        for (offset, length, name), (later, *_) in pairwise(sorted(in_file)):
+            if offset + length > later:
+                raise _contradiction(metadata, name)
 
 
-FORMAT: Format = Format("dcp", _detect, _read)
+def _read_paths(metadata: Metadata) -> None:
+    nesting = metadata.fields.get("planner_data")
+    if not isinstance(nesting, dict):
+        return
+    for name in metadata.fields["state_dict_metadata"]:
+        if isinstance(path := nesting.get(name), tuple | list):  # a planner may keep anything else there
+            if not all(type(key) in (str, int) for key in path) or flat_name(tuple(path)) != name:
+                raise _contradiction(metadata, name)
+            metadata.paths[name] = tuple(path)
+
+
+def as_checkpoint(folder: Folder, parts: Sequence[Metadata], format: str = "dcp") -> Checkpoint:
+    """The checkpoint of one metadata file, or of one for each rank."""
+    entries: dict[str, TensorEntry] = {}
+    readers: dict[str, list[Callable[[], object]]] = {}
+    paths: dict[str, EntryPath] = {}
+    damage: dict[str, DamagedError] = {}
+    for part in parts:
+        for name, entry in part.tensors.items():
+            united = entries.setdefault(name, TensorEntry(entry.shape, entry.dtype, []))
+            united.shards += entry.shards
+            if (united.shape, united.dtype) != (entry.shape, entry.dtype):
+                damage[name] = damaged(part.file, f"gives tensor {name!r} another shape or dtype than other ranks do")
+        for name, item in part.objects.items():
+            readers.setdefault(name, []).append(item.value)
+        paths |= part.paths
+        damage |= part.damage
+    for name in entries.keys() & readers.keys():
+        damage[name] = damaged(folder, f"has the entry {name!r} as a tensor on some ranks only")
+
+    # DCP lists the entries by the rank that wrote them.
+    tensors: dict[str, Tensor] = {
+        name: ShardedTensor(name, entries[name].shape, entries[name].dtype, entries[name].shards)
+        for name in sorted(entries.keys() - damage.keys(), key=_order)
+    }
+    objects = {
+        name: cache(partial(united_value, readers[name])) for name in sorted(readers.keys() - damage.keys(), key=_order)
+    }
+    return Checkpoint(format, str(folder), tensors, objects, paths, find_assets(folder), damage)
+
+
+def _order(name: str) -> tuple[list[str | int], str]:
+    return natural_order(name), name
+
+
+def _detect(source: Source) -> bool:
+    names = [source.file] if source.file else source.folder.files
+    return any(name == METADATA or name.endswith(".distcp") or _RANK_METADATA.fullmatch(name) for name in names)
+
+
+def _metadata_keys(source: Source) -> list[str]:
+    files = source.folder.files
+    ranks = [int(match[1]) for match in map(_RANK_METADATA.fullmatch, files) if match]
+    if not ranks or source.file == METADATA:
+        return [METADATA]
+    if METADATA in files and not _RANK_METADATA.fullmatch(source.file or ""):
+        raise ReshardError(
+            f"{source.folder} has both a {METADATA} and one for each rank, so two saves went into it. Name the "
+            f"metadata file of the later one: {METADATA} or __0{METADATA}."
+        )
+    ranks += [int(match[1]) for match in map(_DATA_FILE.fullmatch, files) if match]
+    return [f"__{rank}{METADATA}" for rank in range(min(max(ranks), len(files)) + 1)]
+
+
+def _read(source: Source) -> Checkpoint:
+    return as_checkpoint(source.folder, [read_metadata(source.folder, key) for key in _metadata_keys(source)])
+
+
+FORMAT: Format = Format("dcp", _detect, _read, dcp_write.write, sharded=True)

@@ -2,26 +2,63 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple
+
+from zlib_ng.zlib_ng import crc32
 
 from reshard.checkpoint.dtypes import DType
-from reshard.checkpoint.objects import Opaque
 from reshard.checkpoint.pieces import Data
 from reshard.checkpoint.tensor import check_stored_as
-from reshard.errors import damaged, parsing
-from reshard.formats.pytorch.archive import Archive
+from reshard.errors import ReshardError, damaged, parsing
+from reshard.formats import safetensors
+from reshard.formats.placeholders import refuse_placeholder
+from reshard.formats.pytorch.archive import LOCAL_HEADER, ZIP_MAGIC, Archive, Storages
+from reshard.formats.pytorch.compressed import Decoded, Zstd, decode_all, decode_start
 from reshard.formats.pytorch.tensors import SavedTensor, saved_tensor
-from reshard.formats.pytorch.values import UnknownClassError, plain_value
-from reshard.sharding.box import Shape
-from reshard.storage.blob import Blob, Extent
+from reshard.formats.pytorch.unpickle import MAX_UNBOUNDED_BYTES, load_inert_at
+from reshard.formats.pytorch.values import entry_value
+from reshard.formats.pytorch.zip_layout import DESCRIPTOR_MAGIC
+from reshard.sharding.box import Box, Shape
+from reshard.storage.blob import Blob, Extent, Memory
 
-_DESCRIPTOR_MAGIC = b"PK\x07\x08"  # follows a zip entry, and is followed by its CRC
+_ZSTD = "stream.zstd/1"
+_EXPECTED = "a DCP data file"
+_MAX_HEAD = 16 << 10  # of a tensor's archive, before its elements
 
 
 class Item(NamedTuple):
     blob: Blob
     offset: int
     length: int
+    transforms: tuple[str, ...] = ()
+
+    @property
+    def is_zstd(self) -> bool:
+        if self.transforms not in ((), (_ZSTD,)):
+            raise ReshardError(
+                f"{self.blob.name} went through the DCP extensions {list(self.transforms)}, of which only {_ZSTD} is "
+                "known. Load it with torch and those extensions, and save it without them."
+            )
+        return bool(self.transforms)
+
+    @property
+    def extent(self) -> Extent:
+        if self.offset + self.length > self.blob.size:
+            refuse_placeholder(self.blob)
+        return Extent(self.blob, self.offset, self.length)
+
+    def load(self) -> Any:
+        """The value that an item holds, inert."""
+        extent = self.extent
+        if self.is_zstd:
+            return Archive(decode_all(extent, Zstd, MAX_UNBOUNDED_BYTES)).load()
+        return Archive(self.blob, self.offset, self.length).load()
+
+    def value(self) -> object:
+        return entry_value(self.load(), self.blob.name)
 
 
 class _Template(NamedTuple):
@@ -30,42 +67,121 @@ class _Template(NamedTuple):
     head: bytes  # everything before the elements, the pickle included
     tensor: SavedTensor
     storage_size: int
+    has_checksums: bool
+
+
+class _FollowingCrc(Sequence[int]):
+    """The CRC that follows a zip entry. It is read when the entry has been, which costs a stream no second pass."""
+
+    def __init__(self, blob: Blob, offset: int) -> None:
+        self._blob, self._offset = blob, offset
+
+    @cached_property
+    def _crcs(self) -> list[int]:
+        return [_crc_at(self._blob, self._offset)]
+
+    def __len__(self) -> int:
+        return 1
+
+    def __getitem__(self, number: Any) -> Any:
+        return self._crcs[number]
+
+
+def _crc_at(blob: Blob, offset: int) -> int:
+    descriptor = blob.read(offset, 8)
+    if not descriptor.startswith(DESCRIPTOR_MAGIC):
+        raise damaged(blob.name, "has a zip entry that does not end where its tensor does")
+    return int.from_bytes(descriptor[4:], "little")
 
 
 class ItemReader:
     """Locates shards. Most archives repeat an earlier one up to their elements, and need not be parsed again."""
 
     def __init__(self) -> None:
-        self._templates: dict[tuple[Shape, DType, int], _Template] = {}
+        self._templates: dict[tuple[Shape, DType, int | None], _Template] = {}
+        self._bodies: dict[tuple[Blob, int], safetensors.SafetensorsFile] = {}
 
-    def shard(self, item: Item, shape: Shape, dtype: DType) -> Data:
-        blob, offset, length = item
-        template = self._templates.get((shape, dtype, length))
-        if template and blob.read(offset, len(template.head)) == template.head:
-            start = offset + len(template.head)
-            descriptor = blob.read(start + template.storage_size, 8)
-            if descriptor.startswith(_DESCRIPTOR_MAGIC):
-                crc = int.from_bytes(descriptor[4:], "little")
-                return template.tensor.data(Extent(blob, start, template.storage_size, (crc,)))
+    def shard(self, name: str, item: Item, box: Box, dtype: DType) -> Data:
+        blob, offset, length, transforms = item
+        if transforms and item.is_zstd:
+            return self._compressed(item, box.lengths, dtype)
+        template = self._templates.get((box.lengths, dtype, length))
+        if template and blob.size >= offset + length and blob.read(offset, len(template.head)) == template.head:
+            return _following(template, blob, offset + len(template.head))
 
-        archive = Archive(*item)
-        with parsing(blob.name, "a DCP data file"):
-            tensor = saved_tensor(archive.load())
-        if tensor is None:
-            raise damaged(blob.name, f"holds no dense tensor at byte {offset:,}")
-        check_stored_as(blob.name, (shape, dtype), (tensor.shape, tensor.dtype))
-        storage = archive.storage(tensor.key)
-        if archive.has_checksums and archive.entry("data.pkl").start < storage.start:
-            self._templates[shape, dtype, length] = _Template(
-                blob.read(offset, storage.start - offset), tensor, storage.size
-            )
+        extent = item.extent
+        if is_in_safetensors(item, box, dtype) and blob.read(offset, min(4, blob.size - offset)) != ZIP_MAGIC:
+            return self._from_safetensors(name, item, box, dtype)
+        archive = Archive(blob, extent.start, extent.size)
+        tensor = _checked_tensor(archive.load(), item, box.lengths, dtype)
+        storage = tensor.storage.locate()
+        if storage.blob is blob and archive.entry("data.pkl").start < storage.start <= offset + _MAX_HEAD:
+            followed = blob.read(storage.start + storage.size, 4) == DESCRIPTOR_MAGIC
+            if followed or not storage.crcs:
+                head = blob.read(offset, storage.start - offset)
+                template = _Template(head, tensor, storage.size, archive.has_checksums)
+                self._templates[box.lengths, dtype, length] = template
         return tensor.data(storage)
 
+    def _compressed(self, item: Item, shape: Shape, dtype: DType) -> Data:
+        """The zip's directory lies at the end of the stream, so the archive is read from its local headers."""
+        template = self._templates.get((shape, dtype, None))
+        if not template or decode_start(item.extent, Zstd, len(template.head)) != template.head:
+            start = decode_start(item.extent, Zstd, _MAX_HEAD)
+            with parsing(item.blob.name, _EXPECTED):
+                template = self._templates[shape, dtype, None] = _parse_head(start, item, shape, dtype)
+        size = template.storage_size + 8 * template.has_checksums
+        return _following(template, Decoded(item.extent, Zstd, size, skip=len(template.head)), 0)
 
-def read_value(item: Item) -> object:
-    archive = Archive(*item)
-    with parsing(item.blob.name, "a DCP data file"):
-        try:
-            return plain_value(archive.load(), archive.storage)
-        except UnknownClassError as unknown:
-            return Opaque(str(unknown), item.blob.read(item.offset, item.length))
+    def _from_safetensors(self, name: str, item: Item, box: Box, dtype: DType) -> Data:
+        key = item.blob, item.offset
+        if key not in self._bodies:
+            self._bodies[key] = safetensors.read_file(*key)
+        body = self._bodies[key]
+        # If a rank has two shards of one tensor, torch's writer silently keeps only the last.
+        if name not in body.tensors or (body.shard_offsets or {}).get(name, box.offsets) != box.offsets:
+            raise damaged(item.blob.name, "lacks that shard, which torch's safetensors writer may have dropped")
+        tensor = body.tensors[name]
+        check_stored_as(item.blob.name, (box.lengths, dtype), (tensor.shape, tensor.dtype))
+        return tensor.locate(0)
+
+
+def is_in_safetensors(item: Item, box: Box, dtype: DType) -> bool:
+    """The metadata does not name that format. But it then gives each tensor of a file one offset, and its bare size."""
+    return item.length == prod(box.lengths) * dtype.itemsize and not item.transforms
+
+
+def _following(template: _Template, blob: Blob, start: int) -> Data:
+    checked = template.has_checksums and template.storage_size
+    crcs = _FollowingCrc(blob, start + template.storage_size) if checked else ()
+    return template.tensor.data(Extent(blob, start, template.storage_size, crcs))
+
+
+def _checked_tensor(node: object, item: Item, shape: Shape, dtype: DType) -> SavedTensor:
+    with parsing(item.blob.name, _EXPECTED):
+        tensor = saved_tensor(node)
+    if tensor is None:
+        raise damaged(item.blob.name, f"holds no dense tensor at byte {item.offset:,}")
+    check_stored_as(item.blob.name, (shape, dtype), (tensor.shape, tensor.dtype))
+    return tensor
+
+
+def _entry_start(head: bytes, name: str) -> int:
+    """Where a zip entry's bytes start, found by its name."""
+    header = head.rindex(ZIP_MAGIC, 0, head.index(f"/{name}".encode()))
+    _, name_length, extra_length = LOCAL_HEADER.unpack_from(head, header)
+    return int(header + LOCAL_HEADER.size + name_length + extra_length)
+
+
+def _parse_head(head: bytes, item: Item, shape: Shape, dtype: DType) -> _Template:
+    memory, start = Memory(head, item.blob.name), _entry_start(head, "data.pkl")
+    node, end = load_inert_at(memory, start, Storages(lambda key: item.extent))
+    crc = _crc_at(memory, end)
+    if crc not in (0, crc32(head[start:end])):
+        raise damaged(item.blob.name, f"fails its checksum in the item at byte {item.offset:,}")
+    if b"/byteorder" in head and not head.startswith(b"little", _entry_start(head, "byteorder")):
+        raise damaged(item.blob.name, f"has an item at byte {item.offset:,} that is not little-endian")
+    tensor = _checked_tensor(node, item, shape, dtype)
+    if tensor.storage.nbytes > prod(shape) * dtype.itemsize:  # DCP copies such a view before it saves it
+        raise damaged(item.blob.name, f"has an item at byte {item.offset:,} that unpacks to more than its tensor")
+    return _Template(head[: _entry_start(head, f"data/{tensor.storage.key}")], tensor, tensor.storage.nbytes, crc != 0)

@@ -1,0 +1,108 @@
+"""Between the nested value of a torch.save file and the flat entries of a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
+from typing import Any
+
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.objects import MAX_NESTING
+from reshard.checkpoint.paths import EntryPath, IntKey, flat_name, flatten
+from reshard.checkpoint.tensor import Tensor
+from reshard.errors import DamagedError, InvalidError, ReshardError, parsing
+from reshard.formats.pytorch.inert import Inert
+from reshard.formats.pytorch.tensors import is_tensor, lazy_tensor, wrapper_subclass
+from reshard.formats.pytorch.values import entry_value, is_tree
+
+MAX_NAME_LENGTH = 4096
+_DISTRIBUTED = ("DTensor", "ShardedTensor")
+
+
+def is_distributed(node: object) -> bool:
+    """Whether ``node`` stands for one rank's part of a tensor."""
+    wrapper = wrapper_subclass(node)
+    return wrapper is not None and wrapper[0] in _DISTRIBUTED
+
+
+def entry_nodes(root: Any, file: str) -> Iterator[tuple[EntryPath, Any]]:
+    """The entries of a saved value. One that is no container is a single entry, ``tensor`` or ``value``."""
+    if isinstance(root, Inert) and root.dict_items:  # a dict of the trainer's own class
+        root = dict(root.dict_items)
+    elif type(root) is tuple:
+        root = list(root)
+    elif not isinstance(root, Mapping | list):
+        root = {"tensor" if _is_any_tensor(root) else "value": root}
+    if not is_tree(root):
+        raise ReshardError(
+            f"{file} has a list or dict that holds itself, is nested more than {MAX_NESTING} deep, or is repeated "
+            "beyond reason. No trainer saves that: use another copy."
+        )
+    if isinstance(root, Mapping) and not all(type(key) in (str, int) for key in root):
+        raise ReshardError(f"{file} has keys that are neither text nor integers, and give no names. Save it with such.")
+    for path, node in flatten(root, _is_any_tensor):
+        if len(flat_name(path)) > MAX_NAME_LENGTH:
+            raise ReshardError(f"{file} has an entry whose name is past the limit of {MAX_NAME_LENGTH} characters.")
+        yield path, node
+
+
+def _is_any_tensor(node: object) -> bool:
+    return is_tensor(node) or is_distributed(node)
+
+
+def as_checkpoint(root: Any, format: str, file: str) -> Checkpoint:
+    """All the entries of a saved value. Refuses one that holds only a rank's shards."""
+    tensors: dict[str, Tensor] = {}
+    objects: dict[str, Callable[[], object]] = {}
+    damage: dict[str, DamagedError] = {}
+    paths: dict[str, EntryPath] = {}
+    with parsing(file, "a torch.save file"):
+        for path, node in entry_nodes(root, file):
+            name = flat_name(path)
+            paths[name] = path
+            if is_distributed(node):
+                raise ReshardError(
+                    f"{file} holds only one rank's shard of tensor {name!r}. Give the folder with the files of all "
+                    "ranks, named like model_world_size_8_rank_0.pt."
+                )
+            try:
+                tensor = lazy_tensor(node, name)
+            except InvalidError as error:
+                damage[name] = unsupported(name, error, file)
+                continue
+            if tensor is None:
+                objects[name] = cache(partial(entry_value, node, file))
+            else:
+                tensors[name] = tensor
+    return Checkpoint(format, file, tensors, objects, paths, damage=damage)
+
+
+def unsupported(name: str, error: InvalidError, file: str) -> DamagedError:
+    return DamagedError(f"Cannot read tensor {name!r} in {file}: {error} Leave it out with --exclude.", file)
+
+
+def nested(entries: Mapping[EntryPath, object]) -> Any:
+    """The nested value that has these entries. A list that has lost positions becomes a dict of the others."""
+    root: dict[Any, Any] = _Branch()
+    for path, value in entries.items():
+        branch = root
+        for key in path[:-1]:
+            branch = branch.setdefault(key, _Branch())
+            if not isinstance(branch, _Branch):
+                break
+        if not isinstance(branch, _Branch) or path[-1] in branch:
+            raise ReshardError(f"The entry {flat_name(path)!r} would lie inside another, or hold one. Rename it.")
+        branch[path[-1]] = value
+    return _finished(root)
+
+
+class _Branch(dict[Any, Any]):
+    """A container under construction, as opposed to an entry whose value is a dict."""
+
+
+def _finished(node: object) -> object:
+    if not isinstance(node, _Branch):
+        return node
+    if node and node.keys() == set(range(len(node))):
+        return [_finished(node[position]) for position in range(len(node))]
+    return {key.key if isinstance(key, IntKey) else key: _finished(value) for key, value in node.items()}
