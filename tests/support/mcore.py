@@ -12,7 +12,15 @@ from tests.support.frameworks import framework_python
 
 JOB = Path(__file__).with_name("megatron_job.py")
 _PINS = {
-    "0.12": ["megatron-core==0.12.3", "zarr==2.18.7", "numcodecs==0.15.1", "asciitree==0.3.3", "fasteners==0.19"],
+    "0.12": [
+        "megatron-core==0.12.3",
+        "zarr==2.18.7",
+        "numcodecs==0.15.1",
+        "asciitree==0.3.3",
+        "fasteners==0.19",
+        "deprecated==1.2.18",
+        "wrapt==1.17.2",
+    ],
     "0.16": ["megatron-core==0.16.1"],
     "0.21": ["triton==3.7.1"],
 }
@@ -30,7 +38,7 @@ def _install_newest():
     name = "megatron-0.21-wheel"
     folder = Path(sys.prefix) / "frameworks" / name / "packages"
     wheel = ["--python-version=3.12", "--only-binary=:all:", f"--target={folder}", "megatron-core==0.21.0"]
-    framework_python(name, "--no-deps", *wheel)
+    framework_python(name, "--no-deps", "--ignore-requires-python", *wheel)
     return str(folder)
 
 

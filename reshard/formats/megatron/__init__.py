@@ -1,1 +1,1 @@
-"""Megatron checkpoints."""
+"""Megatron's checkpoints: ``torch_dist``, the removed ``zarr`` backend, and the legacy file for each rank."""
