@@ -1,12 +1,66 @@
-"""Renaming entries."""
+"""``--rename OLD=NEW``."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 
 from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.errors import ReshardError
+from reshard.errors import InvalidError, ReshardError
+from reshard.text import suggest
+from reshard.transforms.moves import Move, apply_moves, followers, new_stem
+from reshard.transforms.patterns import Pattern
 
 Renames = str | Sequence[str] | Mapping[str, str]
 
 
 def rename(checkpoint: Checkpoint, rules: Renames) -> Checkpoint:
-    raise ReshardError("--rename is not implemented.")
+    """Apply the rules one after another. A rule that matches nothing is a mistake."""
+    for old, new in _pairs(rules):
+        new_names = _new_names(checkpoint.names, old, new)
+        if not new_names:
+            raise ReshardError(
+                f"--rename {old!r} matches nothing: without a *, it must be whole parts of a name, between dots."
+                f"{suggest(old, checkpoint.names)}"
+            )
+        new_names |= _followed(checkpoint, new_names)
+        checkpoint = apply_moves(checkpoint, [Move((name,), (target,)) for name, target in new_names.items()])
+    return checkpoint
+
+
+def _pairs(rules: Renames) -> Iterator[tuple[str, str]]:
+    if isinstance(rules, Mapping):
+        yield from rules.items()
+        return
+    for rule in [rules] if isinstance(rules, str) else rules:
+        sides = [side.strip() for side in str(rule).split("=")]
+        if len(sides) != 2 or not sides[0]:
+            raise InvalidError(f"--rename {rule!r} is not OLD=NEW. Write it like 'layers.*=blocks.*', with one =.")
+        yield sides[0], sides[1]
+
+
+def _new_names(names: Sequence[str], old: str, new: str) -> dict[str, str]:
+    """``old`` is the first of these that applies: a whole name, a pattern, a prefix with its dot, or parts of names."""
+    if old in names:
+        return {old: new}
+    source, target = Pattern(old), Pattern(new)
+    source.check_fills(target)
+    if source.holes:
+        return {name: target.fill(found) for name in names if (found := source.match(name)) is not None}
+
+    old_parts, new_parts = old.strip("."), new.strip(".")
+    only_prefix = old.endswith(".") and any(name.startswith(old) for name in names)
+    # With a dot put before each name, every part starts with one, and taking a part away leaves no dot too many.
+    parts = re.compile(rf"{'^' if only_prefix else ''}\.{re.escape(old_parts)}(?=\.|$)")
+    replacement = f".{new_parts}" if new_parts else ""
+    return {name: parts.sub(lambda _: replacement, f".{name}")[1:] for name in names if parts.search(f".{name}")}
+
+
+def _followed(checkpoint: Checkpoint, new_names: Mapping[str, str]) -> dict[str, str]:
+    """New names for the state of renamed parameters. The rule itself may still rename the optimizer."""
+    followed = {}
+    for name, (prefix, stem, suffix, parameter) in followers(checkpoint).items():
+        if parameter is not None and parameter in new_names:
+            ending = f"{prefix.split('.')[-2]}.{stem}{suffix}"  # from "state." on
+            if (direct := new_names.get(name, name)).endswith(ending):
+                prefix = direct.removesuffix(stem + suffix)
+            followed[name] = prefix + new_stem(stem, parameter, new_names[parameter]) + suffix
+    return followed

@@ -1,0 +1,68 @@
+"""The state of a recipe while its steps are applied."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.errors import ReshardError
+from reshard.sharding.names import optimizer_states
+from reshard.text import count, some, suggest
+from reshard.transforms.moves import Move, apply_moves, followers, with_followers
+from reshard.transforms.patterns import Captures, Pattern
+from reshard.transforms.recipes.scope import Scope
+
+
+@dataclass
+class Run:
+    checkpoint: Checkpoint
+    scope: Scope
+    optional: bool = False  # of the step being applied: whether its patterns may match nothing
+    intermediate: bool = False  # and whether what it matches still needs another step
+    accounted: set[str] = field(default_factory=set)  # by their present names
+    reshaped: bool = False
+    written: dict[str, dict[str, Any]] = field(default_factory=dict)  # the values that write steps have set
+
+    def parameters(self, *, with_objects: bool = False) -> list[str]:
+        """The entries that steps change directly. The optimizer's state only follows them."""
+        following = followers(self.checkpoint)
+        names = self.checkpoint.names if with_objects else self.checkpoint.tensors
+        return [name for name in names if name not in following]
+
+    def matches(self, pattern: Pattern, names: Sequence[str]) -> dict[str, Captures]:
+        found = {name: captures for name in names if (captures := pattern.match(name)) is not None}
+        if not found and not self.optional:
+            raise ReshardError(
+                f"{pattern} matches nothing. Correct it, or mark the step optional.{suggest(pattern.text, names)}"
+            )
+        return found
+
+    def account_for(self, names: Iterable[str]) -> None:
+        if not self.intermediate:
+            self.accounted.update(names)
+
+    def move(self, moves: Sequence[Move], *, follow: bool = True) -> None:
+        if not moves:
+            return
+        done = [move for move in moves if not self.intermediate or self.accounted.issuperset(move.sources)]
+        self.accounted.difference_update(name for move in moves for name in move.sources)
+        self.accounted.update(name for move in done for name in move.targets)
+        if follow:
+            self.reshaped |= any(move.change for move in moves)
+            moves = with_followers(self.checkpoint, moves)
+        self.checkpoint = apply_moves(self.checkpoint, moves)
+
+    def check_complete(self) -> None:
+        """Refuse a result with a tensor that the recipe has not thought of."""
+        checkpoint, parameters = self.checkpoint, self.parameters()
+        if self.reshaped and (orphans := optimizer_states(checkpoint.tensors).keys() & parameters):
+            raise ReshardError(
+                f"{min(orphans)!r} names no parameter of the checkpoint, so it cannot follow one through a change of "
+                "shape. Leave the optimizer out with --exclude."
+            )
+        if left := [name for name in parameters if name not in self.accounted]:
+            stored = list(dict.fromkeys(origin for name in left for origin in checkpoint.origin(name)))
+            raise ReshardError(
+                f"No step matches {count(len(stored), 'tensor')}: {some(map(repr, stored))}. Leave them out with "
+                "--exclude, take a prefix off with --strip-prefix, or keep or drop them in a recipe of your own."
+            )

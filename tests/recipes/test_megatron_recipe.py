@@ -1,0 +1,246 @@
+"""megatron-to-hf and its reverse, against transformers, a reference forward pass and Megatron-Core itself."""
+
+import argparse
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import reshard
+from tests.support.corpus import CORPUS, checkpoint_of, expected_tensors
+from tests.support.mcore import run_megatron
+from tests.support.models import assert_close, logits_of, megatron_logits, megatron_weights, pretrained
+from tests.support.tensors import assert_same_tensors
+
+pytestmark = pytest.mark.filterwarnings("ignore::reshard.ReshardWarning")
+
+ARGS = {
+    "num_layers": 2,
+    "hidden_size": 12,
+    "ffn_hidden_size": 10,
+    "num_attention_heads": 6,
+    "group_query_attention": True,
+    "num_query_groups": 2,
+    "kv_channels": 8,
+    "vocab_size": 23,
+    "padded_vocab_size": 32,
+    "untie_embeddings_and_output_weights": True,
+    "rotary_base": 500,
+    "norm_epsilon": 1e-3,
+    "max_position_embeddings": 16384,
+    "transformer_impl": "local",
+}
+MOE = {"num_experts": 4, "moe_router_topk": 3, "moe_ffn_hidden_size": 8}
+MODELS = {
+    "llama": {},
+    "llama tied": {"untie_embeddings_and_output_weights": False},
+    "llama biased": {"add_bias_linear": True},
+    "llama scaled": {"use_rope_scaling": True, "rope_scaling_factor": 32, "rotary_base": 500_000},
+    "mistral": {"window_size": (3, 0)},
+    "qwen2": {"add_qkv_bias": True},
+    "qwen2 interleaved": {"add_qkv_bias": True, "rotary_interleaved": True},
+    "qwen3": {"qk_layernorm": True},
+    "qwen3 interleaved": {"qk_layernorm": True, "rotary_interleaved": True},
+    "mixtral": MOE,
+    "qwen2_moe": MOE | {"add_qkv_bias": True, "moe_shared_expert_intermediate_size": 6, "moe_router_pre_softmax": True},
+    "qwen3_moe": MOE | {"qk_layernorm": True},
+}
+
+
+def saved(folder, weights, args):
+    torch.save(weights | {"args": argparse.Namespace(**args)}, folder / "megatron.pt")
+    return folder / "megatron.pt"
+
+
+def zero_padded(weights, vocab):
+    weights = {name: tensor.clone() for name, tensor in weights.items()}
+    for name, tensor in weights.items():
+        if name.endswith(("word_embeddings.weight", "output_layer.weight")):
+            tensor[vocab:] = 0
+    return weights
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_each_family_gives_the_logits_of_the_source_and_comes_back(model, tmp_path):
+    args = ARGS | MODELS[model]
+    weights = megatron_weights(args)
+    reshard.convert(saved(tmp_path, weights, args), tmp_path / "hf", to="hf", recipe="megatron-to-hf")
+    loaded = pretrained(tmp_path / "hf")
+    assert loaded.config.model_type == model.split()[0]
+    assert_close(logits_of(loaded), megatron_logits(weights, args))
+
+    options = {"padded_vocab_size": 32, "rotary_interleaved": args.get("rotary_interleaved")}
+    back = reshard.open(tmp_path / "hf", recipe="hf-to-megatron", config=options)
+    assert_same_tensors(back, zero_padded(weights, 23))
+    assert_close(megatron_logits(weights, back.objects["args"]), logits_of(loaded))
+
+
+def corpus_args(case):
+    options = json.loads((CORPUS / case / "case.json").read_text())["options"]
+    keys = {"num_layers": "layers", "num_query_groups": "groups", "kv_channels": "head_dim", "vocab_size": "vocab"}
+    return {key: options[option] for key, option in keys.items()}
+
+
+@pytest.mark.parametrize("case", ["megatron-torch-dist", "megatron-torch-dist-moe", "megatron-zarr-v0.12"])
+def test_a_real_checkpoint_loads_after_one_command(case, cli, tmp_path):
+    outcome = cli("convert", checkpoint_of(case), tmp_path / "hf", "--to", "hf", "--recipe", "megatron-to-hf")
+    assert outcome.status == 0
+    assert "assumed" in outcome.err and "rope_theta = 10000" in outcome.err
+    assert_close(logits_of(pretrained(tmp_path / "hf")), megatron_logits(expected_tensors(case), corpus_args(case)))
+
+
+def test_a_legacy_checkpoint(tmp_path):
+    reshard.convert(checkpoint_of("megatron-legacy"), tmp_path / "hf", to="hf", recipe="megatron-to-hf")
+    stacks = {}
+    for name, tensor in sorted(expected_tensors("megatron-legacy").items()):
+        name = name.replace("input_layernorm.", "self_attention.linear_qkv.layer_norm_")
+        name = name.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
+        stacks.setdefault(re.sub(r"layers\.\d\.", "layers.", name), []).append(tensor)
+    weights = {name: torch.stack(parts) if "layers." in name else parts[0] for name, parts in stacks.items()}
+    assert_close(logits_of(pretrained(tmp_path / "hf")), megatron_logits(weights, corpus_args("megatron-legacy")))
+
+
+def test_masters_and_moments_follow_there_and_back(tmp_path):
+    case = "megatron-torch-dist-optim"
+    expected, args = expected_tensors(case), corpus_args(case)
+    reshard.convert(checkpoint_of(case), tmp_path / "hf.zarr", recipe="megatron-to-hf")
+    for prefix in ("optimizer.state.param.", "optimizer.state.exp_avg."):
+        folder = tmp_path / prefix.split(".")[-2]
+        reshard.convert(tmp_path / "hf.zarr", folder, to="hf", include=f"{prefix}*", strip_prefix=prefix)
+        as_weights = {name.removeprefix(prefix): t for name, t in expected.items() if name.startswith(prefix)}
+        assert_close(logits_of(pretrained(folder)), megatron_logits(as_weights, args))
+    back = reshard.open(tmp_path / "hf.zarr", recipe="hf-to-megatron")
+    assert_same_tensors(back, zero_padded(expected, args["vocab_size"]))
+
+
+def test_dense_and_expert_layers_in_one_model(tmp_path):
+    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 12, "moe_intermediate_size": 8, "vocab_size": 23, "head_dim": 4}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts": 3, "num_experts_per_tok": 2}
+    config = Qwen3MoeConfig(num_hidden_layers=2, mlp_only_layers=[0], initializer_range=0.4, **sizes, **heads)
+    model = Qwen3MoeForCausalLM(config).eval()
+    model.save_pretrained(tmp_path / "hf")
+    options = {"transformer_impl": "transformer_engine"}
+    reshard.convert(tmp_path / "hf", tmp_path / "megatron.pt", recipe="hf-to-megatron", config=options)
+    names = reshard.open(tmp_path / "megatron.pt")
+    assert "decoder.layers.0.mlp.linear_fc1.layer_norm_weight" in names
+    assert "decoder.layers.1.pre_mlp_layernorm.weight" in names
+    assert names["decoder.layers.1.mlp.experts.experts.linear_fc1.weight"].shape == (3, 16, 16)
+    assert names["output_layer.weight"].shape == (128, 16)
+    reshard.convert(tmp_path / "megatron.pt", tmp_path / "again", to="hf", recipe="megatron-to-hf")
+    assert_close(logits_of(pretrained(tmp_path / "again")), logits_of(model))
+
+
+def test_gate_and_up_stored_apart(tmp_path):
+    weights = megatron_weights(ARGS)
+    apart = dict(weights)
+    name = "decoder.layers.mlp.linear_fc1.weight"
+    apart[f"{name}_w"], apart[f"{name}_v"] = apart.pop(name).chunk(2, 1)
+    reshard.convert(saved(tmp_path, apart, ARGS), tmp_path / "hf", to="hf", recipe="megatron-to-hf")
+    assert_close(logits_of(pretrained(tmp_path / "hf")), megatron_logits(weights, ARGS))
+
+
+def test_query_groups_count_only_where_the_args_turn_them_on(tmp_path):
+    args = ARGS | {"num_query_groups": 6}
+    weights = megatron_weights(args)
+    source = saved(tmp_path, weights, args | {"group_query_attention": False, "num_query_groups": 1})
+    reshard.convert(source, tmp_path / "hf", to="hf", recipe="megatron-to-hf")
+    assert_close(logits_of(pretrained(tmp_path / "hf")), megatron_logits(weights, args))
+
+
+def test_the_config_of_assets_from_wins(tmp_path):
+    source = saved(tmp_path, megatron_weights(ARGS), ARGS)
+    reshard.convert(source, tmp_path / "base", to="hf", recipe="megatron-to-hf")
+    config = json.loads((tmp_path / "base/config.json").read_text()) | {"vocab_size": 30, "rope_theta": 600}
+    (tmp_path / "base/config.json").write_text(json.dumps(config))
+    with pytest.warns(reshard.ReshardWarning, match="rope_theta = 600 .* the args have other values"):
+        reshard.convert(source, tmp_path / "hf", to="hf", recipe="megatron-to-hf", assets_from=tmp_path / "base")
+    assert json.loads((tmp_path / "hf/config.json").read_text()) == config
+    assert pretrained(tmp_path / "hf").lm_head.weight.shape == (30, 12)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"num_attention_heads": 4}, r"should have length 64 \(32 \+ 16 \+ 16\).*num_attention_heads = 4 from args"),
+        ({"num_query_groups": 3}, "should have length 96"),
+        ({"num_attention_heads": 8, "num_query_groups": 1}, r"o_proj.weight' has the shape \[12, 48\]"),
+        ({"num_layers": 3}, "The stack has 2 tensors, but layers is 3"),
+        ({"vocab_size": 33}, "too short to trim to 33"),
+        ({"swiglu": False}, "SwiGLU"),
+        ({"apply_layernorm_1p": True}, "apply_layernorm_1p"),
+        ({"rotary_percent": 0.5}, "full rotary"),
+    ],
+)
+def test_args_that_do_not_fit_are_refused_before_anything_is_written(change, message, tmp_path):
+    source = saved(tmp_path, megatron_weights(ARGS), ARGS | change)
+    with pytest.raises(reshard.ReshardError, match=message):
+        reshard.convert(source, tmp_path / "hf", to="hf", recipe="megatron-to-hf")
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_a_config_that_contradicts_the_args_is_refused(tmp_path):
+    config = {"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 4}  # the same shapes
+    with pytest.raises(reshard.ReshardError, match="--config has num_attention_heads = 12, but args has"):
+        reshard.open(saved(tmp_path, megatron_weights(ARGS), ARGS), recipe="megatron-to-hf", config=config)
+
+
+def test_an_unknown_tensor_inside_a_layer_is_not_passed_on(tmp_path):
+    weights = megatron_weights(ARGS) | {"decoder.layers.mlp.router.expert_bias": torch.ones(2, 4)}
+    with pytest.raises(reshard.ReshardError, match=r"No step matches 1 tensor: 'decoder.layers.mlp.router.expert_b"):
+        reshard.open(saved(tmp_path, weights, ARGS), recipe="megatron-to-hf")
+
+
+REAL = {
+    "llama": {"tp": 2},
+    "mistral": {"tp": 1, "config": {"window_size": [3, 0]}},
+    "qwen2": {"tp": 2, "qkv_bias": True, "tied": True, "config": {"rotary_interleaved": True}},
+    "qwen3": {"tp": 2, "config": {"qk_layernorm": True}},
+    "mixtral": {"tp": 1, "dp": 2, "ep": 2, "experts": 4},
+    "qwen2_moe": {
+        "tp": 1,
+        "experts": 4,
+        "qkv_bias": True,
+        "config": {
+            "moe_shared_expert_intermediate_size": 8,
+            "moe_shared_expert_gate": True,
+            "moe_router_pre_softmax": True,
+        },
+    },
+    "qwen3_moe": {"tp": 1, "experts": 4, "config": {"qk_layernorm": True, "moe_router_topk": 3}},
+}
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("family", REAL)
+def test_the_logits_of_the_real_gpt_model(family, tmp_path):
+    options = REAL[family]
+    run_megatron(tmp_path / "job", pp=1, logits=True, **options)
+    source, hf = tmp_path / "job/checkpoint", tmp_path / "hf"
+    reshard.convert(source, hf, to="hf", recipe="megatron-to-hf", config=options.get("config"))
+    truth, model = load_file(tmp_path / "job/logits.safetensors"), pretrained(hf)
+    assert model.config.model_type == family
+    assert_close(logits_of(model, truth["tokens"]), truth["logits"][..., :27])
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        ("hf-llama", {"tp": 2, "layers": 2, "ffn": 22, "vocab": 37, "tied": True}),
+        ("hf-moe", {"tp": 1, "dp": 2, "ep": 2, "layers": 1, "ffn": 10, "vocab": 29, "experts": 4}),
+    ],
+)
+def test_the_real_gpt_model_resumes_from_hugging_face(case, options, tmp_path):
+    hf = tmp_path / "hf"
+    reshard.convert(checkpoint_of(case), hf, to="hf", dtype="bf16")
+    config = json.loads((hf / "config.json").read_text())
+    config |= {"rms_norm_eps": 1e-5, "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0}}  # the job's
+    (hf / "config.json").write_text(json.dumps(config))
+    reshard.convert(hf, tmp_path / "megatron", to="megatron", recipe="hf-to-megatron")
+    run_megatron(tmp_path / "job", pp=1, padded_vocab=128, logits=True, resume=tmp_path / "megatron", **options)
+    truth = load_file(tmp_path / "job/logits.safetensors")
+    assert_close(logits_of(pretrained(hf), truth["tokens"]), truth["logits"][..., : options["vocab"]])
