@@ -1,0 +1,1 @@
+"""Saving and loading the live tensors of a training job."""

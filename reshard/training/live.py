@@ -1,0 +1,175 @@
+"""Live tensors: which boxes of a tensor this rank holds, and in which torch tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.tensor import DTensor, Replicate
+
+from reshard.checkpoint.dtypes import DType, dtype_named
+from reshard.errors import InvalidError, ReshardError
+from reshard.ops.torch_specs import dtensor_specs
+from reshard.sharding.box import Box, Shape
+from reshard.sharding.mesh_spec import MeshShardingSpec
+from reshard.sharding.metadata import LocalShard
+
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+_dtype = cache(dtype_named)
+
+Readings = dict[Hashable, tuple[MeshShardingSpec, ...]]
+
+
+class Claim(NamedTuple):
+    """What a rank says it holds: its share under a spec, or some boxes, or else the whole tensor."""
+
+    shape: Shape | None  # local shards do not know it
+    spec: MeshShardingSpec | None = None
+    boxes: tuple[Box, ...] | None = None
+
+    @property
+    def is_partial(self) -> bool:
+        return self.spec is not None and any(placement.is_partial() for placement in self.spec.placements)
+
+
+@dataclass(eq=False)
+class Holding:
+    """A claim of this rank. All tensors that are shaped and cut alike share one, so its arithmetic is done once."""
+
+    claim: Claim
+    rank: int
+
+    @cached_property
+    def boxes(self) -> list[tuple[Box, int, Any]]:
+        """Each box with elements, the local tensor that has it, and its index there unless it is all of that."""
+        shape, spec, boxes = self.claim
+        if spec is None or shape is None:
+            listed = [Box.whole(shape or ())] if boxes is None else boxes
+            return [(box, number, None) for number, box in enumerate(listed) if box.numel]
+        shards = [shard for shard in spec.local_shards(shape, self.rank) if shard.box.numel]
+        return [
+            (shard.box, 0, Box(shard.local_offsets, shard.shard_lengths).slices if len(shards) > 1 else None)
+            for shard in shards
+        ]
+
+
+class LiveTensor(NamedTuple):
+    holding: Holding
+    dtype: DType
+    locals: Sequence[torch.Tensor]
+    value: Any  # as the state has it
+
+    def parts(self) -> dict[Box, torch.Tensor]:
+        return {
+            box: self.locals[number] if index is None else self.locals[number].detach()[index]
+            for box, number, index in self.holding.boxes
+        }
+
+    @property
+    def memory(self) -> Hashable:
+        """The same for tied tensors."""
+        if len(self.locals) != 1:
+            return id(self.value)
+        local = self.locals[0]
+        view = local.storage_offset(), local.stride(), local.is_conj(), local.is_neg()
+        return self.holding, self.dtype, local.untyped_storage()._cdata, view
+
+    def reduced(self) -> LiveTensor:
+        """With its ``Partial`` placements resolved. This is a collective on the tensor's mesh."""
+        placements = [Replicate() if placement.is_partial() else placement for placement in self.value.placements]
+        return self._replace(locals=[_unwrapped(self.value.detach().redistribute(placements=placements)._local_tensor)])
+
+
+def is_tensor(value: object) -> bool:
+    if isinstance(value, torch.Tensor | LocalShard):
+        return True
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(item, LocalShard) for item in value)
+
+
+def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The dense tensor that has the elements."""
+    while type(tensor) not in _ORDINARY and hasattr(tensor, "__tensor_flatten__"):
+        if hasattr(tensor, "trigger_wait"):  # the result of a collective that may still be running
+            tensor.trigger_wait()
+        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        if len(inner) != 1 or (inner[0].shape, inner[0].dtype) != (tensor.shape, tensor.dtype):
+            raise InvalidError(f"A {type(tensor).__name__} is not one dense tensor. Put its parts in the state.")
+        tensor = inner[0]
+    if tensor.is_meta:
+        raise InvalidError("It is on the meta device, and has no memory. Call to_empty(device=...) on the model first.")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise InvalidError("It is sparse or nested. Put a dense tensor, or its indices and values, in the state.")
+    return tensor
+
+
+class Describer:
+    """Turns the tensors of one state into live tensors."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._holdings: dict[Hashable, Holding] = {}
+        self._strided: dict[Holding, tuple[str, Hashable]] = {}
+        self.readings: Readings = {}  # of strided placements: those that fit this rank's local shape
+
+    def describe(self, name: str, value: Any) -> LiveTensor:
+        try:
+            return self._describe(name, value)
+        except InvalidError as error:
+            raise ReshardError(f"Cannot use the tensor {name!r}. {error}") from None
+
+    def _describe(self, name: str, value: Any) -> LiveTensor:
+        if isinstance(value, DTensor):
+            local, spec = _unwrapped(value._local_tensor), value._spec
+            key = id(spec.mesh), spec.placements, getattr(spec, "shard_order", None), value.shape, local.shape
+            holding = self._holdings.get(key) or self._holdings.setdefault(key, self._on_mesh(name, value))
+            return LiveTensor(holding, _dtype(local.dtype), (local,), value)
+        if isinstance(value, ShardedTensor):
+            dtype = value.metadata().tensor_properties.dtype
+            return self.listed(tuple(value.size()), dtype, value.local_shards(), value)
+        if isinstance(value, torch.Tensor):
+            return LiveTensor(
+                self._holding(Claim(tuple(value.shape))), _dtype(value.dtype), (_unwrapped(value),), value
+            )
+        shards = [value] if isinstance(value, LocalShard) else value
+        return self.listed(None, shards[0].tensor.dtype, shards, value)
+
+    def listed(self, shape: Shape | None, dtype: torch.dtype, shards: Sequence[Any], value: object) -> LiveTensor:
+        """A tensor of which this rank holds some local shards, ours or torch's."""
+        boxes = tuple(Box(tuple(shard.metadata.shard_offsets), tuple(shard.metadata.shard_sizes)) for shard in shards)
+        for box, shard in zip(boxes, shards, strict=True):
+            if shard.tensor.dtype != dtype or (box.numel and tuple(shard.tensor.shape) != box.lengths):
+                raise InvalidError(f"Its shard {box} should be {dtype} of shape {list(box.lengths)}, and is not.")
+        holding = self._holding(Claim(shape, boxes=boxes))
+        return LiveTensor(holding, _dtype(dtype), [_unwrapped(shard.tensor) for shard in shards], value)
+
+    def _holding(self, claim: Claim) -> Holding:
+        return self._holdings.get(claim) or self._holdings.setdefault(claim, Holding(claim, self._rank))
+
+    def _on_mesh(self, name: str, tensor: DTensor) -> Holding:
+        shape, specs = tuple(tensor.shape), dtensor_specs(tensor)
+        if not any(hasattr(placement, "split_factor") for placement in tensor.placements):
+            return self._holding(Claim(shape, specs[0]))
+        holding, key = Holding(Claim(shape, specs[0]), self._rank), (shape, specs[0].mesh, repr(tensor.placements))
+        self._strided[holding] = name, key
+        self.readings = common_readings(self.readings, {key: tuple(specs)})
+        return holding
+
+    def settle(self, readings: Readings) -> None:
+        """Give each strided tensor the one meaning of its placements that fits the local shapes of all ranks."""
+        for holding, (name, key) in self._strided.items():
+            if len(readings[key]) != 1:
+                raise ReshardError(
+                    f"FSDP2 and distribute_tensor cut the tensor {name!r} of shape {list(holding.claim.shape or ())} "
+                    "differently under the same placements, and the local shapes do not show which of them did. "
+                    "Pad it so that it divides evenly among the ranks."
+                )
+            holding.claim = holding.claim._replace(spec=readings[key][0])
+            vars(holding).pop("boxes", None)
+
+
+def common_readings(a: Readings, b: Readings) -> Readings:
+    return a | {key: tuple(spec for spec in specs if spec in a.get(key, specs)) for key, specs in b.items()}

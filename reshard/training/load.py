@@ -1,0 +1,144 @@
+"""``reshard.load``: any checkpoint into the live state of a job."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import NamedTuple, Unpack
+
+import torch.distributed as dist
+
+from reshard.checkpoint.paths import flat_name
+from reshard.errors import ReshardError, warn
+from reshard.ops.reading import Reading, read_checkpoint
+from reshard.storage.places import PathLike
+from reshard.text import count, natural_order, some, suggest
+from reshard.training import background
+from reshard.training.filling import Filling
+from reshard.training.live import Describer, Readings, common_readings
+from reshard.training.matching import Matching
+from reshard.training.state import State
+from reshard.training.stored import Stored
+from reshard.training.team import RankTeam, team_of
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """``missing`` and ``unused`` are those of all ranks together. The rest is this rank's."""
+
+    source: str
+    format: str
+    missing: list[str]  # in the state, but not in the checkpoint: left as they were
+    unused: list[str]  # in the checkpoint, but in no rank's state
+    unfilled_buffers: list[str]  # non-persistent, so that no checkpoint has them
+    resized: dict[str, str]  # what became of each PerRank entry that another number of ranks saved
+    bytes_read: int  # of tensor data
+
+
+class _Findings(NamedTuple):
+    missing: set[str]
+    unused: set[str]
+    readings: Readings
+    sources: dict[str, str]  # the checkpoint that each given path stands for
+
+    def merged(self, other: _Findings) -> _Findings:
+        for path, source in other.sources.items():
+            if self.sources.get(path, source) != source:
+                raise ReshardError(f"{path} is {source} for some ranks and {self.sources[path]} for others. Name one.")
+        readings = common_readings(self.readings, other.readings)
+        return _Findings(
+            self.missing | other.missing, self.unused & other.unused, readings, self.sources | other.sources
+        )
+
+
+def load(
+    state: object,
+    path: PathLike,
+    *,
+    strict: bool = True,
+    allow_pickle: bool = False,
+    share_reads: bool = False,
+    process_group: dist.ProcessGroup | None = None,
+    **reading: Unpack[Reading],
+) -> LoadReport:
+    """Fill ``state`` in place from a checkpoint of any format, saved on any mesh.
+
+    Names, shapes and coverage are checked on all ranks before any tensor changes. With ``strict=False``, entries
+    that the checkpoint lacks keep their values. With ``share_reads``, what several ranks need is read by one and sent
+    to the others. The other keywords are the reading options of ``reshard.convert``.
+
+    All ranks of ``process_group`` must call this. If one fails, all raise ``ReshardError``.
+    """
+    team = team_of(process_group)
+    background.finish(team)
+    return _Load(team).run(state, path, reading, strict=strict, allow_pickle=allow_pickle, share_reads=share_reads)
+
+
+class _Load:
+    def __init__(self, team: RankTeam) -> None:
+        self._team, self._describer = team, Describer(team.rank)
+
+    def run(
+        self, state: object, path: PathLike, reading: Reading, *, strict: bool, allow_pickle: bool, share_reads: bool
+    ) -> LoadReport:
+        team, bytes_before = self._team, self._team.executor.bytes_read
+        found: _Findings = team.agree(
+            "load", lambda: self._match(state, path, reading, allow_pickle), _Findings.merged, arriving=True
+        )
+        matching, checkpoint = self._matching, self._matching.stored.checkpoint
+        missing = sorted(found.missing, key=natural_order)
+        if missing and (strict or len(found.unused) == len(checkpoint.names)):
+            step = "To load the rest all the same, pass strict=False" if strict else "Nothing in it fits the state"
+            raise ReshardError(
+                f"{checkpoint.location} lacks {count(len(missing), 'entry', 'entries')} of the state: {some(missing)}."
+                f"{suggest(missing[0], sorted(found.unused))} {step}; to change its names, rename= or recipe=."
+            )
+
+        filling = Filling(team, matching.fills)
+        team.agree("place strided shards", lambda: self._describer.settle(found.readings))
+        if share_reads:
+            filling.share_reads()
+
+        def prepare() -> set[str]:
+            filling.prepare()
+            matching.adopt(found.unused)
+            return found.unused - matching.stored.used
+
+        unused = sorted(team.agree("find the shards", prepare, set.intersection), key=natural_order)
+        filling.run()
+        team.agree("restore the state", matching.apply)
+
+        buffers = [name for module in matching.state.modules for name in module.unsaved_buffers()]
+        bytes_read = team.executor.bytes_read - bytes_before
+        report = LoadReport(
+            checkpoint.location, checkpoint.format, missing, unused, buffers, matching.resized, bytes_read
+        )
+        self._warn(report)
+        return report
+
+    def _match(self, state: object, path: PathLike, reading: Reading, allow_pickle: bool) -> _Findings:
+        # First the state, as an object's state_dict may be a collective that a rank must not miss.
+        opened = State(state)
+        stored = Stored(read_checkpoint(path, reading), allow_pickle=allow_pickle)
+        self._matching = Matching(opened, stored, self._describer, self._team)
+        checkpoint = stored.checkpoint
+        used = {checkpoint.tensors[name] for name in stored.used if name in checkpoint.tensors}
+        unused = {n for n in checkpoint.names if n not in stored.used and checkpoint.tensors.get(n) not in used}
+        sources = {os.fspath(path): checkpoint.location}
+        return _Findings(set(self._matching.missing), unused, self._describer.readings, sources)
+
+    def _warn(self, report: LoadReport) -> None:
+        state = self._matching.state
+        if report.missing:
+            warn(f"{report.source} lacks these entries, which keep their values: {some(report.missing)}.")
+        paths = [*(module.path for module in state.modules), *state.optimizers, *state.statefuls]
+        prefixes = tuple(self._matching.stored_name(f"{flat_name(path)}.") if path else "" for path in paths)
+        if spare := [name for name in report.unused if name.startswith(prefixes)]:
+            warn(f"The state has no place for these entries of {report.source}: {some(spare)}.")
+        if report.unfilled_buffers:
+            warn(
+                f"No checkpoint holds the non-persistent buffers {some(report.unfilled_buffers)}. If the model was "
+                "built on the meta device, they hold garbage after to_empty: compute them again."
+            )
+        for name, outcome in report.resized.items():
+            warn(f"{name!r} was {outcome}.")

@@ -1,0 +1,192 @@
+"""Optimizer state is stored by parameter name, so that it fits any job with the same model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Replicate
+
+from reshard.checkpoint.objects import same_value
+from reshard.checkpoint.paths import EntryPath, flat_name
+from reshard.checkpoint.tensor import Tensor
+from reshard.errors import ReshardError, warn
+from reshard.ops.to_torch import torch_dtype
+from reshard.text import brief, count, some
+from reshard.training.state import State
+from reshard.training.stored import Stored
+from reshard.training.values import stored_value
+
+MEMBERS = ("params", "param_names")  # the keys of a group that list its parameters
+# These say how a step is computed on this job's hardware, not what it computes.
+_IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
+_ELEMENTWISE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum")
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def parameter_names(state: State, path: EntryPath) -> dict[int, list[str]]:
+    """The names of an optimizer's parameters, by its own numbers for them. Empty if the state has none of them."""
+    optimizer, own = state.optimizers[path]
+    if any(module.is_fsdp1 for module in state.modules):
+        raise ReshardError(
+            "FSDP1 flattens the parameters that an optimizer sees. Put the results of "
+            "torch.distributed.checkpoint.state_dict.get_state_dict in the state, not the model and the optimizer."
+        )
+    numbers = [number for group in own["param_groups"] for number in group["params"]]
+    identities = dict(zip(numbers, map(id, _parameters(optimizer)), strict=True))
+    known: dict[int, list[str]] = {}
+    for module in state.modules:
+        names = module.parameter_names()
+        if all(identity in names for identity in identities.values()):
+            return {number: names[identity] for number, identity in identities.items()}
+        known = {identity: [flat_name((*module.path, n)) for n in found] for identity, found in names.items()} | known
+
+    # The parameters are not all of one module, so each goes by its whole name in the state.
+    known = {id(entry.value): [name] for name, entry in state.entries.items()} | known
+    strangers = [number for number, identity in identities.items() if identity not in known]
+    if strangers and (len(strangers) < len(identities) or state.modules):
+        raise ReshardError(
+            f"The optimizer {flat_name(path)!r} has {count(len(strangers), 'parameter')} that nothing in the state "
+            f"holds (at the positions {some(strangers)}). Add their module to the state. If the model was sharded "
+            "or moved with to_empty after the optimizer was made, make the optimizer again."
+        )
+    return {} if strangers else {number: known[identity] for number, identity in identities.items()}
+
+
+def named_state(state: State, path: EntryPath) -> dict[str, Any]:
+    """An optimizer's state as torch's ``get_state_dict`` gives it; by position if its parameters have no names."""
+    own, names = state.optimizers[path][1], parameter_names(state, path)
+    if not names:
+        return own
+    return own | {
+        "state": {names[key][0] if key in names else key: values for key, values in own["state"].items()},
+        "param_groups": [group | {"params": [names[n][0] for n in group["params"]]} for group in own["param_groups"]],
+    }
+
+
+class OptimizerLoad:
+    """Builds an optimizer's state from what is stored. So a fresh optimizer needs no dummy step to have one."""
+
+    def __init__(self, state: State, path: EntryPath, stored: Stored) -> None:
+        self._optimizer, self._own = state.optimizers[path]
+        self._stored, self._name = stored, flat_name(path)
+        self._state_name, self._groups_name = flat_name((*path, "state")), flat_name((*path, "param_groups"))
+        self.targets: dict[str, torch.Tensor] = {}  # to be filled, by stored name
+        self.missing: list[str] = []
+        self._narrowed: list[str] = []
+        self._loaded: dict[str, Any] = self._own | {"state": {}, "param_groups": []}
+
+        groups = stored.tree(self._groups_name) if stored.has(f"{self._groups_name}.0") else []
+        self._groups: list[dict[str, Any]] = list(groups.values()) if isinstance(groups, dict) else groups
+        self._group_of = {str(key): group for group in self._groups for key in group.get("params", ())}
+        self._keys = self._stored_keys(parameter_names(state, path))
+        for position, group in enumerate(self._own["param_groups"]):
+            self._load_group(position, group)
+        for key in self._own["state"].keys() - self._keys.keys():  # state of no one parameter
+            name = f"{self._state_name}.{key}"
+            self._loaded["state"][key] = stored.tree(name) if stored.has(name) else self._own["state"][key]
+
+    def _stored_keys(self, names: dict[int, list[str]]) -> dict[int, str]:
+        """What the checkpoint calls each parameter."""
+        own = [group["params"] for group in self._own["param_groups"]]
+        theirs = [group.get("params", []) for group in self._groups]
+        if names and not any(type(key) is int for keys in theirs for key in keys):
+            return {number: next(filter(self._is_known, tied), tied[0]) for number, tied in names.items()}
+        if theirs and list(map(len, own)) != list(map(len, theirs)):
+            raise ReshardError(
+                f"The optimizer {self._name!r} has groups of {list(map(len, own))} parameters, and the checkpoint's "
+                f"has {list(map(len, theirs))}. Without parameter names on both sides they are paired by position: "
+                "build the optimizer as it was built then."
+            )
+        return {n: str(key) for pair in zip(own, theirs or own, strict=True) for n, key in zip(*pair, strict=True)}
+
+    def _is_known(self, key: str) -> bool:
+        return key in self._group_of or self._stored.has(f"{self._state_name}.{key}")
+
+    def _stored_group(self, position: int, key: str) -> dict[str, Any] | None:
+        if self._group_of:
+            return self._group_of.get(key)
+        if self._groups:
+            return self._groups[position] if len(self._groups) == len(self._own["param_groups"]) else None
+        name = f"{self._groups_name}.{key}"  # where torch's flatten_optimizer_state_dict puts it
+        return self._stored.tree(name) if self._stored.has(name) else None
+
+    def _load_group(self, position: int, own: dict[str, Any]) -> None:
+        found: dict[int, tuple[str, dict[str, Any]]] = {}
+        for number, parameter in zip(own["params"], self._optimizer.param_groups[position]["params"], strict=True):
+            key = self._keys[number]
+            name, group = f"{self._state_name}.{key}", self._stored_group(position, key)
+            if group is not None:
+                found.setdefault(id(group), (key, group))
+            if self._stored.has(name):
+                self._loaded["state"][number] = self._load_state(name, parameter, self._own["state"].get(number, {}))
+                if group and "step" in group:  # fused optimizers count steps once for a whole group
+                    self._loaded["state"][number].setdefault("step", group["step"])
+            elif group is None:  # a parameter that a group lists may well have had no step yet
+                if parameter.requires_grad:
+                    self.missing.append(name)
+                if number in self._own["state"]:
+                    self._loaded["state"][number] = self._own["state"][number]
+        if own["params"] and not found:
+            self.missing.append(f"{self._groups_name}.{position}")
+        self._loaded["param_groups"].append(own | self._settings(list(found.values())))
+
+    def _settings(self, groups: list[tuple[str, dict[str, Any]]]) -> dict[str, Any]:
+        """The one set of hyperparameters that these stored groups have."""
+        settings: dict[str, Any] = {}
+        for key, group in groups:
+            for option in group.keys() - {*MEMBERS, *_IMPLEMENTATION}:
+                first = settings.setdefault(option, group[option])
+                if not same_value(stored_value(option, first), stored_value(option, group[option])):
+                    raise ReshardError(
+                        f"The optimizer {self._name!r} has {groups[0][0]!r} and {key!r} in one group, but they were "
+                        f"saved with {option} {brief(first)} and {brief(group[option])}. Group them as they were then."
+                    )
+        return settings
+
+    def _load_state(self, prefix: str, parameter: torch.Tensor, present: dict[str, Any]) -> dict[str, Any]:
+        def target(name: str, stored: Tensor) -> torch.Tensor:
+            key = name.removeprefix(f"{prefix}.")
+            tensor = present.get(key)
+            if not isinstance(tensor, torch.Tensor):
+                tensor = self._new_tensor(name, key, stored, parameter)
+            self.targets[name] = tensor
+            return tensor
+
+        return dict(self._stored.tree(prefix, target))
+
+    def _new_tensor(self, name: str, key: str, stored: Tensor, parameter: torch.Tensor) -> torch.Tensor:
+        shape, dtype = stored.unpadded_shape or stored.shape, torch_dtype(stored.dtype)
+        if key == "step" or (parameter.ndim and not shape):
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        if stored.dtype.is_castable and parameter.is_floating_point():  # torch's optimizers cast it on loading
+            if parameter.dtype.itemsize < dtype.itemsize:
+                self._narrowed.append(name)
+            dtype = parameter.dtype
+        if tuple(parameter.shape) in (shape, stored.shape):
+            return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
+        if key in _ELEMENTWISE:
+            raise ReshardError(
+                f"{name!r} has the shape {list(shape)}, but its parameter has {list(parameter.shape)}. "
+                "Build the model and the optimizer as they were built then."
+            )
+        whole = torch.empty(shape, dtype=dtype, device=parameter.device)  # such as Adafactor's row and column sums
+        if not isinstance(parameter, DTensor):
+            return whole
+        return DTensor.from_local(whole, parameter.device_mesh, [Replicate()] * parameter.device_mesh.ndim)
+
+    def restore(self) -> None:
+        if self._narrowed:
+            warn(f"The state of {self._name!r} was rounded to the dtype of its parameters: {some(self._narrowed, 2)}.")
+        self._optimizer.load_state_dict(self._loaded)
+        # torch casts all but ``step`` to the parameter's dtype, and so would round counters and float32 moments.
+        for number, parameter in zip(self._keys, _parameters(self._optimizer), strict=True):
+            taken = self._optimizer.state.get(parameter, {})
+            for key, ours in self._loaded["state"].get(number, {}).items():
+                theirs = taken.get(key)
+                both = isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor)
+                if both and key != "step" and theirs.dtype != ours.dtype:
+                    taken[key] = ours.to(theirs.device)

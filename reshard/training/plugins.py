@@ -1,0 +1,211 @@
+"""Storage for ``dcp.save``, ``dcp.async_save`` and ``dcp.load``: torch plans, and reshard reads and writes."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal, TypeVar, Unpack
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import TensorProperties
+from torch.distributed.checkpoint.planner import LoadItemType, WriteItem, WriteItemType
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.tensor import DTensor
+from torch.futures import Future
+
+from reshard.engine.budget import Budget
+from reshard.engine.execute import Executor
+from reshard.errors import ReshardError
+from reshard.ops.reading import Reading, apply_reading, open_source
+from reshard.ops.to_torch import torch_dtype
+from reshard.sharding.box import Box
+from reshard.sharding.metadata import LocalShard, ShardMetadata
+from reshard.storage.places import PathLike
+from reshard.training.exporting import Output
+from reshard.training.filling import checked_job
+from reshard.training.gathering import Contents
+from reshard.training.live import Describer
+from reshard.training.matching import fitted
+from reshard.training.memory import follow_training
+from reshard.training.per_rank import PerRank
+from reshard.training.saving import Saving
+from reshard.training.team import own_rank, team_of_ranks
+from reshard.training.values import live_value
+from reshard.transforms.ties import with_tied_head
+from reshard.transforms.views import crop
+
+T = TypeVar("T")
+_GROUP_SETTING = re.compile(r"(.*?)param_groups\.\d+\.\w+")
+
+
+def _done(value: T) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_result(value)
+    return future
+
+
+def _check_planned(planner: object, instead: str) -> None:
+    """Refuse the entries that torch's planner takes for something else than they are."""
+    describer = Describer(own_rank())
+    checked = set()
+    for name, value in getattr(planner, "state_dict", {}).items():
+        shards = value if isinstance(value, list) else [value]
+        if any(isinstance(shard, PerRank | LocalShard) for shard in shards):
+            raise ReshardError(f"torch's planner takes {name!r} for one value that all ranks share. Use {instead}.")
+        if not isinstance(value, DTensor) or (holding := describer.describe(name, value).holding) in checked:
+            continue
+        checked.add(holding)
+        if holding.boxes and holding.claim.spec:
+            chunks = value.__create_chunk_list__()  # type: ignore[no-untyped-call]
+            if holding.claim.is_partial or [_box(c.offsets, c.sizes) for c in chunks] != [b[0] for b in holding.boxes]:
+                raise ReshardError(
+                    f"torch's planner would misplace the values of {name!r}, whose placements are "
+                    f"{list(value.placements)}: it takes a rank's share for one plain box. Use {instead}."
+                )
+
+
+def _box(offsets: Any, lengths: Any) -> Box:
+    return Box(tuple(offsets), tuple(lengths))
+
+
+class StorageWriter(dcp.StorageWriter):
+    """``dcp.save(state_dict, storage_writer=StorageWriter(path))`` writes what ``reshard.save`` would."""
+
+    def __init__(
+        self, path: PathLike, *, overwrite: bool = False, replicas: Literal["check", "first"] = "check"
+    ) -> None:
+        self.checkpoint_id, self._overwrite, self._replicas = path, overwrite, replicas
+        self._held: list[WriteItem] = []
+
+    def reset(self, checkpoint_id: PathLike | None = None) -> None:
+        self.checkpoint_id = checkpoint_id or self.checkpoint_id
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:
+        return bool(os.fspath(checkpoint_id))
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        if not kwargs.get("use_collectives", True):
+            raise ReshardError("The ranks write one checkpoint together. Leave out use_collectives=False.")
+
+    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
+        self._held = list(plan.items)  # before torch drops the copies, unseen, that it takes to be equal
+        return replace(plan, storage_data=own_rank())
+
+    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+        if any(plan.storage_data is None or not getattr(plan, "usable", True) for plan in plans):
+            raise ReshardError("reshard keeps its own plan between saves. Leave out enable_plan_caching=True.")
+        ranks = tuple(plan.storage_data for plan in plans)
+        return [replace(plan, storage_data=ranks) for plan in plans]
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
+        """Writes and commits: only here can all ranks clear up after a failure on one."""
+        saving = Saving(team_of_ranks(plan.storage_data, "dcp"), self.checkpoint_id, overwrite=self._overwrite)
+        saving.prepare(lambda: self._describe(plan, planner), snapshot=False)
+        saving.write()
+        return _done([WriteResult(item.index, item.tensor_storage_size() or 0, None) for item in plan.items])
+
+    def _describe(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> tuple[Contents, Output]:
+        _check_planned(planner, "reshard.save")
+        paths = plan.planner_data if isinstance(plan.planner_data, Mapping) else {}
+        contents, shapes, shards = Contents(Describer(own_rank())), {}, dict[str, list[LocalShard]]()
+        for item in self._held:
+            name, data = item.index.fqn, planner.resolve_data(item)
+            path = tuple(paths.get(name, (name,)))
+            if isinstance(data, io.BytesIO):  # just pickled by this process, so safe
+                contents.add_value(name, path, own_rank(), torch.load(io.BytesIO(data.getvalue()), weights_only=False))
+                continue
+            assert item.tensor_data is not None
+            contents.paths[name], shapes[name], chunk = path, tuple(item.tensor_data.size), item.tensor_data.chunk
+            if item.type == WriteItemType.TENSOR:
+                contents.tensors[name] = contents.describer.describe(name, data)
+            else:
+                local = data if data.numel() else data.reshape(chunk.sizes)
+                shards.setdefault(name, []).append(LocalShard(local, ShardMetadata(chunk.offsets, chunk.sizes)))
+        for name, held in shards.items():
+            contents.tensors[name] = contents.describer.listed(shapes[name], held[0].tensor.dtype, held, held)
+        return contents, Output.of(self.checkpoint_id, None, {"replicas": self._replicas})
+
+    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+        pass
+
+
+class StorageReader(dcp.StorageReader):
+    """``dcp.load(state_dict, storage_reader=StorageReader(path))`` reads any format, with the reading options."""
+
+    def __init__(self, path: PathLike, *, allow_pickle: bool = False, **reading: Unpack[Reading]) -> None:
+        self._allow_pickle, self._reading = allow_pickle, reading
+        self.reset(path)
+
+    def reset(self, checkpoint_id: PathLike | None = None) -> None:
+        if checkpoint_id:
+            self.checkpoint_id = checkpoint_id
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:
+        return bool(os.fspath(checkpoint_id))
+
+    def read_metadata(self) -> dcp.Metadata:
+        """Each tensor is shown as one chunk, so torch plans one read for each local shard."""
+        source = open_source(self.checkpoint_id, self._reading)
+        if not any(map(self._reading.get, ("recipe", "include", "exclude"))):
+            source = with_tied_head(source)
+        self._checkpoint = checkpoint = apply_reading(source, self._reading)
+        entries: dict[str, Any] = dict.fromkeys(checkpoint.objects, dcp.BytesStorageMetadata())
+        for name, tensor in checkpoint.tensors.items():
+            size = torch.Size(tensor.shape)
+            chunk = dcp.ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+            entries[name] = dcp.TensorStorageMetadata(TensorProperties(torch_dtype(tensor.dtype)), size, [chunk])
+        paths = {name: tuple(k if type(k) is int else str(k) for k in checkpoint.path(name)) for name in entries}
+        return dcp.Metadata(entries, planner_data=paths)
+
+    def set_up_storage_reader(self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
+        for item in plan.items:
+            if item.type == LoadItemType.TENSOR:  # so that a hole or a lost file stops all ranks before any reads
+                list(self._checkpoint.tensors[item.storage_index.fqn].pieces(_box(item.storage_offsets, item.lengths)))
+        return plan
+
+    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+        wanted = {item.storage_index.fqn for plan in plans for item in plan.items}
+        for optimizer in {match[1] for name in wanted if (match := _GROUP_SETTING.fullmatch(name))}:
+            state = {name for name in self._checkpoint.tensors if name.startswith(f"{optimizer}state.")}
+            if state and not state & wanted:
+                raise ReshardError(
+                    f"The optimizer has no state yet, so dcp.load would restore nothing of {optimizer}state. Load into "
+                    "what torch.distributed.checkpoint.state_dict.get_state_dict gives, or use reshard.load."
+                )
+        return plans
+
+    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
+        _check_planned(planner, "reshard.load")
+        describer, jobs, targets, values = Describer(own_rank()), [], [], []
+        for item in plan.items:
+            name = item.storage_index.fqn
+            if item.type == LoadItemType.BYTE_IO:
+                values.append((item, self._pickled(name)))
+                continue
+            targets.append((item, planner.resolve_tensor(item)))
+            live = describer.describe(name, targets[-1][1])
+            source = fitted(name, crop(self._checkpoint.tensors[name], _box(item.storage_offsets, item.lengths)), live)
+            jobs += [checked_job(name, source, box, out) for box, out in live.parts().items()]
+        follow_training(tensor for _, tensor in targets)
+        Executor(Budget.within()).run(jobs)
+        for item, tensor in targets:
+            planner.commit_tensor(item, tensor)
+        for item, value in values:
+            planner.load_bytes(item, value)
+        return _done(None)
+
+    def _pickled(self, name: str) -> io.BytesIO:
+        """torch unpickles without restriction, so it gets a pickle of our own making, never the stored one."""
+        data = io.BytesIO()
+        torch.save(live_value(name, self._checkpoint.objects[name](), allow_pickle=self._allow_pickle), data)
+        data.seek(0)
+        return data

@@ -1,0 +1,88 @@
+"""``reshard.save`` and ``reshard.async_save``."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, Unpack
+
+import torch.distributed as dist
+
+from reshard.ops.reading import Reading
+from reshard.storage.places import PathLike
+from reshard.training import background
+from reshard.training.exporting import Output
+from reshard.training.gathering import Contents, contents_of
+from reshard.training.runs import check_keep, prune_checkpoints, run_folder_of
+from reshard.training.saving import Saving
+from reshard.training.state import State
+from reshard.training.team import RankTeam, team_of
+
+
+class SaveOptions(Reading, total=False):
+    to: str | None
+    overwrite: bool
+    keep_last: int | None
+    packed: bool | None
+    max_shard_size: int | str | None
+    assets_from: PathLike | None
+
+
+def save(
+    state: object, path: PathLike, *, process_group: dist.ProcessGroup | None = None, **options: Unpack[SaveOptions]
+) -> None:
+    """Write ``state`` to ``path``, which appears whole and durable, or not at all.
+
+    ``state`` is a nested dict of tensors of any placement, modules, optimizers, other objects with a ``state_dict``,
+    and plain values. The format is zarr, unless ``to`` or the path's suffix names another. ``keep_last`` then prunes
+    the run folder around ``path``. The other keywords are those of ``reshard.convert``.
+
+    All ranks of ``process_group`` must call this. If one fails, all raise ``ReshardError``.
+    """
+    _prepare(team_of(process_group), state, path, dict(options), snapshot=False)()
+
+
+def async_save(
+    state: object, path: PathLike, *, process_group: dist.ProcessGroup | None = None, **options: Unpack[SaveOptions]
+) -> Future[None]:
+    """Like ``save``, but returns as soon as it has a copy of the state, and writes that in the background.
+
+    It first waits for the save before it. An error that no rank has taken from the future is raised by the next
+    ``save``, ``async_save`` or ``load``, or else ends the process with status 1.
+    """
+    team = team_of(process_group)
+    return background.start(team, os.fspath(path), _prepare(team, state, path, dict(options), snapshot=True))
+
+
+def _prepare(
+    team: RankTeam, state: object, path: PathLike, options: dict[str, Any], *, snapshot: bool
+) -> Callable[[], None]:
+    """Returns the rest of the save, which no longer looks at the state."""
+    background.finish(team)
+    saving, keep_last = Saving(team, path, overwrite=options.pop("overwrite", False)), options.pop("keep_last", None)
+
+    def describe() -> tuple[Contents, Output]:
+        opened = State(state)
+        contents = contents_of(opened, team.rank)
+        writing = {key: options.pop(key, None) for key in ("packed", "max_shard_size", "assets_from")}
+        output = Output.of(path, options.pop("to", None), Reading(**options), **writing)  # type: ignore[typeddict-item]
+        output.note_model(opened)
+        if keep_last is not None:
+            check_keep(keep_last)
+            run_folder_of(path)
+        return contents, output
+
+    def write() -> None:
+        saving.write()
+        if keep_last is not None:
+            team.agree("prune", partial(_prune, team, path, keep_last))
+
+    saving.prepare(describe, snapshot=snapshot)
+    return write
+
+
+def _prune(team: RankTeam, path: PathLike, keep: int) -> None:
+    if team.leads:
+        prune_checkpoints(run_folder_of(path), keep, up_to=path)

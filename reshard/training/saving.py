@@ -1,0 +1,220 @@
+"""One save, step by step. ``prepare`` needs the live state; ``write`` may run on another thread."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from zlib_ng.zlib_ng import crc32
+
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.dtypes import DType
+from reshard.engine.execute import Executor
+from reshard.engine.jobs import WriteJob
+from reshard.engine.reader import Reader
+from reshard.errors import ReshardError
+from reshard.ops.target import check_target
+from reshard.storage.blob import Blob, Memory
+from reshard.storage.folder import Staging, Target
+from reshard.storage.places import PathLike
+from reshard.text import some
+from reshard.training.exporting import Output
+from reshard.training.gathering import Contents, Values, complete_values, merge_values
+from reshard.training.live import LiveTensor, Readings, common_readings
+from reshard.training.memory import Snapshot, TileKey, lend
+from reshard.training.peers import Peers
+from reshard.training.plan import Plan, Roster, make_plan, merge_rosters, roster_of
+from reshard.training.team import RankTeam
+from reshard.training.writers import Checksums, ExportWriter, NativeWriter, Writer
+
+
+@dataclass
+class _Routine:
+    """What a team keeps from one save to the next, as long as no rank's tensors change in name, shape or place."""
+
+    roster: Roster = field(default_factory=dict)  # this rank's
+    plan: Plan = field(default_factory=Plan)
+    snapshot: Snapshot = field(default_factory=Snapshot)
+
+
+_routines: WeakKeyDictionary[RankTeam, _Routine] = WeakKeyDictionary()
+
+
+class _Arrival(NamedTuple):
+    request: str  # what the rank is about to write
+    target: Target | None
+    readings: Readings
+
+    def merged(self, other: _Arrival) -> _Arrival:
+        if self.request != other.request:
+            raise ReshardError(
+                f"Some ranks save to {self.request}, and others to {other.request}. All ranks write one checkpoint "
+                "together, so give them the same path and options."
+            )
+        return self._replace(readings=common_readings(self.readings, other.readings))
+
+
+class _Agreed(NamedTuple):
+    values: Values
+    balances: dict[str, int]  # of tensors whose copies are compared: zero if they are equal
+
+    def merged(self, other: _Agreed, *, take_first: bool) -> _Agreed:
+        balances = self.balances | {name: self.balances.get(name, 0) + n for name, n in other.balances.items()}
+        return _Agreed(merge_values(self.values, other.values, take_first=take_first), balances)
+
+
+class Saving:
+    def __init__(self, team: RankTeam, path: PathLike, *, overwrite: bool) -> None:
+        self._team, self._path, self._overwrite = team, path, overwrite
+        self._routine = _routines.setdefault(team, _Routine())
+
+    def prepare(self, describe: Callable[[], tuple[Contents, Output]], *, snapshot: bool) -> None:
+        """Agree on a plan, and get hold of this rank's tiles: in place, or as copies that training cannot change."""
+        team = self._team
+        arrival: _Arrival = team.agree("save", partial(self._arrive, describe), _Arrival.merged, arriving=True)
+        assert arrival.target is not None
+        self._target = arrival.target
+        if team.agree("look for changes", partial(self._has_changed, arrival.readings), max):
+            self._routine = _routines[team] = _Routine()
+            roster = team.agree("compare tensors", lambda: self._roster, merge_rosters)
+            team.agree("plan", partial(self._plan, roster))
+            self._routine.roster = self._roster
+        team.agree("take the tensors", partial(self._take, snapshot))
+
+    def _arrive(self, describe: Callable[[], tuple[Contents, Output]]) -> _Arrival:
+        self._contents, self._output = contents, output = describe()
+        self._take_first = output.reading.get("replicas") == "first"
+        target = None
+        if self._team.leads:
+            target = check_target(self._path, overwrite=self._overwrite, one_file=output.format.one_file)
+        request = f"{os.fspath(self._path)} ({output.format.name}, dtype {output.reading.get('dtype') or 'kept'})"
+        return _Arrival(request, target, contents.describer.readings)
+
+    def _has_changed(self, readings: Readings) -> bool:
+        contents = self._contents
+        contents.describer.settle(readings)
+        first_copies = contents.tensors if self._take_first else contents.first_copies
+        self._roster = roster_of(self._team.rank, contents.tensors, contents.paths, first_copies)
+        return self._roster != self._routine.roster
+
+    def _plan(self, roster: Roster) -> None:
+        self._routine.plan = make_plan(roster, self._team.rank)
+
+    def _take(self, snapshot: bool) -> None:
+        plan, rank, tensors = self._routine.plan, self._team.rank, self._contents.tensors
+        parts: dict[TileKey, tuple[torch.Tensor, DType]] = {}
+        # Reductions come first, in the plan's order, so that no rank can fail and leave the others in one.
+        held = {number: _whole(tensors[p.name]) for number, p in enumerate(plan.tensors) if p.name in tensors}
+        for number, live in held.items():
+            planned, own = plan.tensors[number], live.parts()
+            for tile, box in planned.spread.own:
+                if planned.compared or planned.spread.mover(tile, planned.turn) == rank:
+                    parts[number, tile] = own[box], planned.dtype
+        self._peers = Peers(self._team, plan, self._routine.snapshot.take(parts) if snapshot else lend(parts))
+        self._values = self._contents.values
+        del self._contents
+
+    def write(self) -> None:
+        team = self._team
+        with ExitStack() as self._open:
+            merge = partial(_Agreed.merged, take_first=self._take_first)
+            token, checkpoint_id, values = team.agree("compare values", self._fingerprint, merge, self._begin)
+            team.agree("join in", partial(self._join, token, checkpoint_id, values))
+            with ExitStack() as stack:
+                if not self._output.is_native:
+                    stack.enter_context(self._peers.serving())
+                team.agree("write", self._write_own, lambda a, b: a | b, self._keep)
+            team.agree("commit", self._commit)
+
+    def _fingerprint(self) -> _Agreed:
+        """Each holder of a tile adds its checksum, and its writer takes that off once for each. Equal copies cancel."""
+        plan, rank, terms = self._routine.plan, self._team.rank, list[tuple[str, int]]()
+
+        def add(key: TileKey, reader: Reader) -> None:
+            planned, tile = plan.tensors[key[0]], key[1]
+            writes = planned.spread.mover(tile, planned.turn) == rank
+            weight = 1 - len(planned.spread.holders[tile]) * writes
+            terms.append((planned.name, weight * (tile + 1) * _checksum(self._peers.blobs[key], reader)))
+
+        compared = [(n, tile) for n, p in enumerate(plan.tensors) if p.compared for tile, _ in p.spread.own]
+        self._team.executor.share(compared, add)
+        balances: dict[str, int] = {}
+        for name, term in terms:
+            balances[name] = balances.get(name, 0) + term
+        return _Agreed(self._values, balances)
+
+    def _begin(self, agreed: _Agreed) -> tuple[str, str, Values]:
+        """On the first rank."""
+        if differing := [name for name, balance in agreed.balances.items() if balance]:
+            raise ReshardError(
+                f"Ranks hold different values under the same name: {some(sorted(differing))}. To save each rank's, "
+                "wrap it in PerRank; to save the first one's, pass replicas='first'. Pipeline stages and experts "
+                "need names of their own."
+            )
+        self._values = complete_values(agreed.values, self._routine.plan.owners, self._team.size)
+        self._staging: Staging = self._open.enter_context(self._target.begin(shared=False))
+        # Another format's files depend on the objects, so each of their writers needs them.
+        return self._staging.token, uuid.uuid4().hex, {} if self._output.is_native else self._values
+
+    def _join(self, token: str, checkpoint_id: str, values: Values) -> None:
+        team, plan, output = self._team, self._routine.plan, self._output
+        if not team.leads:
+            self._staging, self._values = self._open.enter_context(self._target.join(token)), values
+        objects = {name: value.decoded for name, value in self._values.items()}
+        paths = plan.paths | {name: value.path for name, value in self._values.items()}
+        self._checkpoint = output.shaped(Checkpoint("live", "the state", self._peers.tensors(), objects, paths))
+        self._writer: Writer
+        if output.is_native:
+            self._writer = NativeWriter(team, plan, self._checkpoint, checkpoint_id, output.options.packed)
+        else:
+            assert output.format.write is not None
+            self._writer = ExportWriter(team, output.format.write(self._checkpoint, output.options))
+        self._staging.reserve(self._writer.sink.sizes)
+
+    def _write_own(self) -> Checksums:
+        sink, staging, executor = self._writer.sink, self._staging, self._team.executor
+        if self._target.sequential:
+            executor = Executor(replace(executor.budget, in_step=True))
+        for part in sink.headers:
+            staging.write(*part)
+        only = {0} if self._target.sequential else None
+        executor.run([WriteJob(transfer, staging.write, only=only) for transfer in sink.transfers], self._team.watch())
+        for part in sink.footers():
+            staging.write(*part)
+        for key, data in sink.documents():
+            staging.put(key, data)
+        if not self._team.leads:
+            staging.commit()
+        return self._writer.checksums()
+
+    def _keep(self, checksums: Checksums) -> None:
+        self._checksums = checksums
+
+    def _commit(self) -> None:
+        if self._team.leads:
+            for key, data in self._writer.documents(self._checkpoint, self._checksums):
+                self._staging.put(key, data)
+            self._staging.commit()
+        self._open.close()
+
+
+def _whole(live: LiveTensor) -> LiveTensor:
+    return live.reduced() if live.holding.claim.is_partial else live
+
+
+def _checksum(blob: Blob, reader: Reader) -> int:
+    if isinstance(blob, Memory):
+        return crc32(blob.buffer.data)
+    crc = 0
+    with reader.buffer() as buffer:
+        for offset in range(0, blob.size, len(buffer)):
+            blob.read_into(offset, part := buffer[: blob.size - offset])
+            crc = crc32(part.data, crc)
+    return crc

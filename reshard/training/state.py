@@ -1,0 +1,166 @@
+"""A job's state, opened into named entries: modules, optimizers and all else with a ``state_dict``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from reshard.checkpoint.paths import EntryPath, IntKey, flat_name, flatten
+from reshard.errors import InvalidError, ReshardError
+from reshard.training.per_rank import PerRank
+
+_WRAPPERS = frozenset(("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"))
+
+
+class Entry(NamedTuple):
+    path: EntryPath
+    value: Any
+    root: Any  # the container in which
+    place: EntryPath  # leads to the value
+
+    def assign(self, value: object) -> None:
+        assign(self.root, self.place, value)
+
+
+def assign(root: Any, place: EntryPath, value: object) -> None:
+    """Set a value in nested containers, making those that are not there yet."""
+    for key, following in zip(place, (*place[1:], None), strict=True):
+        index = key.key if isinstance(key, IntKey) else key
+        if isinstance(root, list) and isinstance(index, int):
+            root.extend([None] * (index + 1 - len(root)))
+        if following is None:
+            root[index] = value
+        elif (root[index] if isinstance(root, list) else root.get(index)) is None:  # type: ignore[index]
+            root[index] = [] if isinstance(following, int) else {}
+        root = root[index]
+
+
+def is_stateful(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict") and not isinstance(value, type)
+
+
+def _has_own_name(value: object) -> bool:
+    return isinstance(value, torch.Tensor | PerRank) or is_stateful(value)
+
+
+class Module:
+    """A module under the names that it would have without DDP, torch.compile and activation checkpointing."""
+
+    def __init__(self, path: EntryPath, module: nn.Module) -> None:
+        self.path, self.module = path, module
+        # Detaching a DTensor is slow, but a state_dict of the user's own may not take the keyword.
+        usual = type(module).state_dict is nn.Module.state_dict
+        self._state = module.state_dict(keep_vars=True) if usual else module.state_dict()
+        self._inner = dict(module.named_modules(remove_duplicate=False))
+        wrappers = (name for name, m in self._inner.items() if isinstance(m, DistributedDataParallel | DataParallel))
+        self._parallel = sorted((_unwrapped(f"{name}.module.".lstrip(".")) for name in wrappers), reverse=True)
+        self._keys = {self._plain(key): key for key in self._state}
+        self.state = {name: self._state[key] for name, key in self._keys.items()}
+
+    def _plain(self, key: str) -> str:
+        key = _unwrapped(key)
+        for prefix in self._parallel:
+            if key.startswith(prefix):
+                key = prefix.removesuffix("module.") + key.removeprefix(prefix)
+        return key
+
+    def name(self, key: str) -> str:
+        return flat_name((*self.path, self._plain(key)))
+
+    @property
+    def unwrapped(self) -> nn.Module:
+        module = self.module
+        while isinstance(module, DistributedDataParallel | DataParallel) or "_orig_mod" in module._modules:
+            module = next(module.children())
+        return module
+
+    @property
+    def is_fsdp1(self) -> bool:
+        return any(hasattr(inner, "_fsdp_wrapped_module") for inner in self._inner.values())
+
+    def parameter_names(self) -> dict[int, list[str]]:
+        """By the parameter's identity. A tied one has several."""
+        names: dict[int, list[str]] = {}
+        for key, parameter in self.module.named_parameters(remove_duplicate=False):
+            names.setdefault(id(parameter), []).append(self._plain(key))
+        return names
+
+    def broadcast_buffers(self) -> Iterator[str]:
+        """The buffers that DDP overwrites with its first rank's at each step, such as a batch norm's statistics."""
+        for prefix, inner in self._inner.items():
+            if isinstance(inner, DistributedDataParallel) and inner.broadcast_buffers:
+                yield from (self.name(key) for key, _ in inner.named_buffers(prefix, remove_duplicate=False))
+
+    def unsaved_buffers(self) -> Iterator[str]:
+        for prefix, inner in self._inner.items():
+            for key in sorted(inner._non_persistent_buffers_set):
+                if inner._buffers.get(key) is not None:
+                    yield self.name(f"{prefix}.{key}".lstrip("."))
+
+    def restore(self) -> None:
+        """The tensors are filled by now, but hooks and extra state need the call."""
+        self._state.update({self._keys[name]: value for name, value in self.state.items()})
+        self.module.load_state_dict(self._state)
+
+
+def _unwrapped(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in _WRAPPERS) if "_mod" in key else key
+
+
+class State:
+    """``entries`` lacks the optimizers, whose names depend on all modules, and whose state may not exist yet."""
+
+    def __init__(self, state: object) -> None:
+        self.entries: dict[str, Entry] = {}
+        self.modules: list[Module] = []
+        self.optimizers: dict[EntryPath, tuple[torch.optim.Optimizer, dict[str, Any]]] = {}
+        self.statefuls: dict[EntryPath, dict[str, Any]] = {}  # each one's state, under the key ""
+        self.restores: list[Callable[[], object]] = []  # hand each object its state; inner ones come first
+        if is_stateful(state) and not isinstance(state, Mapping):
+            self._open((), state)
+        elif isinstance(state, Mapping):
+            self.add((), state)
+        else:
+            raise InvalidError(f'The state must be a dict such as {{"model": model}}, not a {type(state).__name__}.')
+
+    def add(self, path: EntryPath, root: Mapping[Any, Any], *, boxed: bool = False) -> None:
+        """Add the entries of ``root`` under ``path``. A box has one key, which is not part of their names."""
+        for place, value in flatten(root, _has_own_name):
+            inner = (*path, *place[boxed:])
+            if not isinstance(value, torch.Tensor) and is_stateful(value):
+                self._open(inner, value)
+            elif inner:
+                entry = Entry(inner, value, root, place)
+                if (other := self.entries.setdefault(flat_name(inner), entry)) is not entry:
+                    raise ReshardError(f"The entries {list(other.path)} and {list(inner)} share a name. Rename one.")
+
+    def _open(self, path: EntryPath, stateful: Any) -> None:
+        if isinstance(stateful, nn.Module):
+            module = Module(path, stateful)
+            self.modules.append(module)
+            self.add(path, module.state)
+            self.restores.append(module.restore)
+            return
+        state = stateful.state_dict()
+        if isinstance(stateful, torch.optim.Optimizer) and _is_by_position(state):
+            self.optimizers[path] = stateful, state
+            return
+        box = self.statefuls[path] = {"": state}
+        self.add(path, box, boxed=True)
+        self.restores.append(partial(_restore, stateful, box))
+
+
+def _restore(stateful: Any, box: dict[str, Any]) -> None:
+    stateful.load_state_dict(box[""])
+
+
+def _is_by_position(state: Any) -> bool:
+    """Whether this is torch's own form of an optimizer's state. Some wrappers of optimizers have theirs."""
+    if not isinstance(state, dict) or not isinstance(state.get("state"), dict) or "param_groups" not in state:
+        return False
+    return all(type(number) is int for group in state["param_groups"] for number in group["params"])

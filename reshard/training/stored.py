@@ -1,0 +1,95 @@
+"""A checkpoint as ``load`` looks at it: by name, or by all that lies below a name."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.objects import Opaque, RankValues
+from reshard.checkpoint.paths import EntryPath, flat_name, flatten
+from reshard.checkpoint.tensor import Tensor
+from reshard.engine.execute import read_array
+from reshard.ops.to_torch import torch_tensor
+from reshard.training.state import assign
+from reshard.training.values import live_value
+
+
+def read_whole(name: str, tensor: Tensor) -> Any:
+    return torch_tensor(read_array(name, tensor))
+
+
+class Stored:
+    """Keeps track of the entries that have been asked for."""
+
+    def __init__(self, checkpoint: Checkpoint, *, allow_pickle: bool) -> None:
+        self.checkpoint, self.allow_pickle = checkpoint, allow_pickle
+        self.used: set[str] = set()
+
+    @cached_property
+    def _sorted_names(self) -> list[str]:
+        return sorted(self.checkpoint.names)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.checkpoint.tensors or name in self.checkpoint.objects
+
+    def below(self, prefix: str) -> list[str]:
+        names = self._sorted_names
+        if not prefix:
+            return names
+        return names[bisect_left(names, f"{prefix}.") : bisect_left(names, f"{prefix}/")]  # "/" follows "."
+
+    def has(self, name: str) -> bool:
+        """Whether there is an entry at or below ``name``."""
+        return name in self or bool(self.below(name)) or (self._open_around(name) and self.has(name))
+
+    def _open_around(self, name: str) -> bool:
+        """Open a dict that is stored as one value, as torch 2.3 stores those without tensors, if ``name`` is in one."""
+        checkpoint = self.checkpoint
+        while (name := name.rpartition(".")[0]) and name not in checkpoint.objects:
+            pass
+        if not name or isinstance(value := checkpoint.objects[name](), Opaque | RankValues):
+            return False
+        inner = {(*checkpoint.path(name), *path[1:]): item for path, item in flatten({name: value}, lambda _: False)}
+        objects = {flat_name(path): partial(_same, item) for path, item in inner.items()}
+        if name in objects:
+            return False
+        others = {other: read for other, read in checkpoint.objects.items() if other != name}
+        paths = {**checkpoint.paths, **{flat_name(path): path for path in inner}}
+        self.checkpoint = replace(checkpoint, objects=others | objects, paths=paths)
+        vars(self).pop("_sorted_names", None)
+        return True
+
+    def tensor(self, name: str) -> Tensor:
+        self.used.add(name)
+        return self.checkpoint.tensors[name]
+
+    def raw(self, name: str) -> object:
+        self.used.add(name)
+        return self.checkpoint.objects[name]()
+
+    def tree(self, name: str, make_tensor: Callable[[str, Tensor], Any] = read_whole) -> Any:
+        """The entry ``name``, or the nested containers of all entries below it."""
+        if name in self.checkpoint.tensors:
+            return make_tensor(name, self.tensor(name))
+        if name in self.checkpoint.objects:
+            return live_value(name, self.raw(name), allow_pickle=self.allow_pickle)
+        box: dict[str, Any] = {}
+        for inner in self.below(name):
+            assign(box, ("", *self.place(inner, name)), self.tree(inner, make_tensor))
+        return box[""]
+
+    def place(self, name: str, prefix: str) -> EntryPath:
+        """The keys that lead from ``prefix`` to the entry ``name``."""
+        path, rest = self.checkpoint.path(name), name.removeprefix(f"{prefix}.")
+        for start in reversed(range(len(path))):
+            if flat_name(path[start:]) == rest:
+                return path[start:]
+        return tuple(rest.split("."))
+
+
+def _same(value: object) -> object:
+    return value

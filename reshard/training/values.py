@@ -1,0 +1,71 @@
+"""The values of a live state as object entries, and back."""
+
+from __future__ import annotations
+
+import io
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from reshard.checkpoint.objects import Opaque, RankValues, TensorValue, TorchValue, is_plain_array, map_values
+from reshard.errors import InvalidError, ReshardError, warn
+from reshard.ops.to_torch import torch_value
+from reshard.sharding.metadata import LocalShard
+from reshard.training.memory import copy_of
+from reshard.training.per_rank import PerRank
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, bytearray)
+
+
+class _UnknownClassError(Exception):
+    pass
+
+
+def _stored_item(item: Any) -> object:
+    if type(item) in _PLAIN:
+        return item
+    if type(item) in (torch.Tensor, torch.nn.Parameter):
+        return TensorValue(copy_of(item))
+    if isinstance(item, torch.Tensor | LocalShard | PerRank):
+        raise InvalidError(f"It holds a {type(item).__name__} that has no name of its own. Put that in a dict.")
+    if isinstance(item, torch.Size):
+        return TorchValue("size", tuple(item))
+    if isinstance(item, torch.dtype | torch.device):
+        return TorchValue(type(item).__name__, str(item).removeprefix("torch."))
+    if (type(item) is np.ndarray or isinstance(item, np.generic)) and is_plain_array(item):
+        return item
+    if type(item) is defaultdict:
+        return map_values(dict(item), _stored_item)
+    raise _UnknownClassError(f"{type(item).__module__}.{type(item).__qualname__}")
+
+
+def stored_value(name: str, value: object) -> object:
+    """``value`` as something that ``reshard.checkpoint.objects`` can encode."""
+    try:
+        return map_values(value, _stored_item)
+    except InvalidError as error:
+        raise ReshardError(f"Cannot save the entry {name!r}. {error}") from None
+    except _UnknownClassError as unknown:
+        kind = str(unknown)
+    archive = io.BytesIO()
+    try:
+        torch.save(value, archive)
+    except Exception as error:
+        raise ReshardError(f"Cannot save the entry {name!r}, which holds a {kind}: {error}. Leave it out.") from None
+    warn(f"The entry {name!r} holds a {kind}, so it is pickled. Loading it will need allow_pickle=True.")
+    return Opaque(kind, archive.getvalue())
+
+
+def live_value(name: str, value: object, *, allow_pickle: bool) -> Any:
+    if isinstance(value, RankValues):
+        raise ReshardError(f"Each rank saved its own {name!r}. Load it with reshard.load, into a PerRank(...).")
+    if not isinstance(value, Opaque):
+        return torch_value(value)
+    if not allow_pickle:
+        raise ReshardError(
+            f"The entry {name!r} is a pickle that holds a {value.type_name}, and unpickling can run any code. "
+            "Leave it out of the state or, if you trust the checkpoint, pass allow_pickle=True."
+        )
+    return torch.load(io.BytesIO(value.archive), map_location="cpu", weights_only=False)
