@@ -1,0 +1,153 @@
+"""One zarr array as a lazy tensor. Its tiles are its chunks or, if it is sharded, the chunks inside its shards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from math import prod
+from operator import floordiv
+
+import numpy as np
+
+from reshard.checkpoint.dtypes import Array
+from reshard.checkpoint.pieces import Data, in_memory, stored
+from reshard.checkpoint.tensor import TiledTensor, check_shape
+from reshard.errors import RESTORE, DamagedError, damaged
+from reshard.formats.foreign_zarr.codecs import ZstdDecoder, decode_whole, fill_value
+from reshard.formats.foreign_zarr.decoded import ChunkCache, DecodedChunk, block_size_for
+from reshard.formats.foreign_zarr.metadata import ArrayLayout, ShardLayout
+from reshard.formats.native.index import MAX_TILES
+from reshard.sharding.box import Shape, ceil_div, row_major_strides
+from reshard.sharding.metadata import ShardMetadata
+from reshard.sharding.specs import ListedShards, ShardingSpec, unsharded
+from reshard.sharding.tiling import Grid
+from reshard.storage.blob import Extent
+from reshard.storage.folder import Folder
+
+_ABSENT = (1 << 64) - 1  # as both offset and size in a shard's index
+_FILL_ADVICE = (
+    "If its writer left out chunks that hold only the fill value, as zarr does by default, add --missing-chunks fill. "
+    f"Otherwise: {RESTORE}"
+)
+
+
+@dataclass(frozen=True)
+class Store:
+    """Where some arrays are kept."""
+
+    name: str
+    get: Callable[[str], Extent | None]  # the value of a key; None only if the store has no such key
+    fill_missing_chunks: bool = False
+    stores_all_chunks: bool = False  # it says so itself, so a missing one is lost
+    cache: ChunkCache = field(default_factory=ChunkCache)
+
+
+def file_in(folder: Folder, key: str) -> Extent | None:
+    """``Store.get`` for a store that is a folder."""
+    blob = folder.file(key)
+    try:
+        return Extent.whole(blob)
+    except DamagedError:
+        return None
+
+
+class ZarrTensor(TiledTensor):
+    def __init__(
+        self, name: str, layout: ArrayLayout, store: Store, prefix: str, spec: ShardingSpec | None = None
+    ) -> None:
+        """``prefix`` starts the array's keys. Without a ``spec``, each of its files counts as a shard."""
+        super().__init__(name, layout.shape, layout.dtype)
+        check_shape(name, layout.file_shape, layout.dtype)
+        self._layout, self._store, self._prefix, self._spec = layout, store, prefix, spec
+        self._indexes: dict[tuple[str, int, int], Array] = {}
+        self._counts = tuple(map(ceil_div, layout.shape, layout.chunk_shape))
+        if prod(filter(None, self._counts)) > MAX_TILES:
+            raise DamagedError(
+                f"Tensor {name!r} in {store.name} has more than {MAX_TILES:,} chunks. Leave it out with --exclude."
+            )
+        self.storage = ", ".join(("sharded", *layout.codecs) if layout.sharding else layout.codecs) or None
+
+    @cached_property
+    def tiling(self) -> Grid:
+        return Grid.regular(self.shape, self._layout.chunk_shape)
+
+    @property
+    def spec(self) -> ShardingSpec:
+        if self._spec is None:
+            shards = [ShardMetadata(*box) for box in Grid.regular(self.shape, self._layout.file_shape)]
+            self._spec = ListedShards(shards) if shards else unsharded(self.shape)
+        return self._spec
+
+    def locate(self, number: int) -> Data:
+        layout, corner = self._layout, self.tiling[number].offsets
+        key = self._prefix + layout.key(tuple(map(floordiv, corner, layout.file_shape)))
+        if (encoded := self._store.get(key)) is None:
+            return self._missing(key, "is missing")
+        shard_shape = layout.file_shape
+        for shard in layout.sharding:
+            inner = shard.inner_shape
+            if (place := (key, encoded.start, encoded.size)) not in self._indexes:
+                counts = tuple(shard_shape[dim] // inner[dim] for dim in shard.order)
+                self._indexes[place] = _read_index(encoded, shard, counts)
+            position = tuple(corner[dim] % shard_shape[dim] // inner[dim] for dim in shard.order)
+            offset, size = self._indexes[place][position].tolist()
+            if offset == size == _ABSENT:
+                return self._missing(key, f"lacks its inner chunk {list(position)}")
+            if offset + size > encoded.size:
+                raise damaged(encoded.blob.name, "is cut short: its index lists a chunk that lies outside it")
+            encoded, shard_shape = Extent(encoded.blob, encoded.start + offset, size), inner
+        return stored(self._decoded(encoded), self.dtype, layout.chunk_shape, strides=self._strides)
+
+    @cached_property
+    def _strides(self) -> Shape:
+        order = self._layout.order
+        strides = row_major_strides([self._layout.chunk_shape[dim] for dim in order], self.dtype.itemsize)
+        return tuple(stride for _, stride in sorted(zip(order, strides, strict=True)))
+
+    @cached_property
+    def _row_length(self) -> int:
+        """How many chunks a sweep in row-major order has begun before it finishes the first."""
+        lengths = map(min, self.shape, self._layout.chunk_shape)
+        return next((prod(self._counts[dim + 1 :]) for dim, length in enumerate(lengths) if length > 1), 1)
+
+    def _decoded(self, encoded: Extent) -> Extent:
+        layout = self._layout
+        size = prod(layout.chunk_shape) * self.dtype.itemsize
+        if not layout.codecs:
+            if encoded.size != size:
+                raise damaged(encoded.blob.name, f"has {encoded.size:,} bytes for a chunk that needs {size:,}")
+            return encoded
+        chunk = partial(DecodedChunk, encoded, size, row_length=self._row_length, cache=self._store.cache)
+        if layout.codecs == ("zstd",):
+            block_size = min(size, block_size_for(self._row_length))
+            return Extent.whole(chunk(ZstdDecoder(encoded, size, block_size), block_size=block_size))
+        return Extent.whole(chunk(partial(decode_whole, layout, encoded), block_size=size))
+
+    def _missing(self, key: str, problem: str) -> Data:
+        file = f"{self._store.name}/{key}"
+        if self._store.stores_all_chunks:
+            raise damaged(file, f"{problem}, and the checkpoint says that every chunk was stored")
+        if not self._store.fill_missing_chunks:
+            raise DamagedError(f"{file} {problem}. {_FILL_ADVICE}", file)
+        return self._fill
+
+    @cached_property
+    def _fill(self) -> Data:
+        value = fill_value(self._layout, f"{self._store.name}/{self._prefix}")
+        return in_memory(value)._replace(strides=(0,) * len(self.shape))
+
+
+def _read_index(shard: Extent, layout: ShardLayout, counts: Shape) -> Array:
+    """The offset and size of each inner chunk."""
+    table_size = 16 * prod(counts)
+    index_size = table_size + 4 * layout.index_has_crc
+    if shard.size < index_size:
+        raise damaged(shard.blob.name, "is cut short: it has no room for its shard index")
+    data = shard.blob.read(shard.start + (shard.size - index_size if layout.index_at_end else 0), index_size)
+    if layout.index_has_crc:
+        import google_crc32c
+
+        if google_crc32c.value(data[:table_size]) != int.from_bytes(data[table_size:], "little"):
+            raise damaged(shard.blob.name, "fails the checksum of its shard index")
+    return np.frombuffer(data, layout.index_dtype, table_size // 8).reshape(*counts, 2)

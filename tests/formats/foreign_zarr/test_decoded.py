@@ -1,0 +1,100 @@
+"""Encoded chunks are decoded once, in bounded memory."""
+
+import subprocess
+import sys
+import tracemalloc
+from collections import Counter
+
+import numpy as np
+import pytest
+import zarr
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.numpy import load_file
+from zarr.codecs import BloscCodec, ZstdCodec
+
+import reshard
+from reshard.formats.foreign_zarr import decoded
+from reshard.storage.blob import Extent, Memory
+from reshard.storage.local import LocalFile
+from tests.support.tensors import numbered
+
+
+@pytest.fixture
+def bytes_read(monkeypatch):
+    counts, read_into = Counter(), LocalFile.read_into
+
+    def counting(blob, offset, out):
+        counts[blob.name] += len(out)
+        read_into(blob, offset, out)
+
+    monkeypatch.setattr(LocalFile, "read_into", counting)
+    return counts
+
+
+def convert_and_measure(values, folder, **options):
+    """The peak of memory that Python and NumPy allocate."""
+    zarr.create_array(folder / "w", data=values, **options)
+    tracemalloc.start()
+    try:
+        reshard.convert(folder / "w", folder / "out.safetensors", max_memory="1MiB")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert np.array_equal(load_file(folder / "out.safetensors")["w"], values)
+    return peak
+
+
+@pytest.mark.parametrize(
+    ("codec", "chunks", "limit"),
+    [
+        (ZstdCodec(level=1), (3072, 4096), 16 << 20),  # one chunk of 48 MiB
+        (ZstdCodec(level=1), (3072, 1024), 16 << 20),  # each band crosses all chunks
+        (BloscCodec(cname="lz4"), (256, 1024), 16 << 20),
+        (BloscCodec(cname="lz4"), (3072, 1024), 80 << 20),  # the whole row, although that is more than the cache
+    ],
+)
+def test_each_chunk_is_decoded_once(codec, chunks, limit, bytes_read, monkeypatch, tmp_path):
+    monkeypatch.setattr(decoded, "CACHE_BYTES", 4 << 20)
+    assert convert_and_measure(numbered(3072, 4096) % 1021, tmp_path, chunks=chunks, compressors=codec) < limit
+    for file in (tmp_path / "w").glob("c/*/*"):
+        assert file.stat().st_size <= bytes_read[str(file)] <= file.stat().st_size + 18  # and zstd's header
+
+
+def test_threads_share_the_decoders(bytes_read, tmp_path):
+    values = numbered(2048, 4096) % 1021
+    zarr.create_array(tmp_path / "w", data=values, chunks=(2048, 2048), compressors=ZstdCodec(level=1))
+    assert np.array_equal(reshard.open(tmp_path / "w")["w"].numpy(), values)
+    for file in (tmp_path / "w").glob("c/*/*"):
+        assert bytes_read[str(file)] <= file.stat().st_size + 18
+
+
+@pytest.mark.parametrize("shards", [None, (512, 256)])
+def test_of_a_plain_chunk_only_the_slice_is_read(shards, bytes_read, tmp_path):
+    values = numbered(512, 256)
+    zarr.create_array(tmp_path / "w", data=values, chunks=(256, 256), shards=shards, compressors=None)
+    assert np.array_equal(reshard.open(tmp_path / "w")["w"].numpy(5), values[5])
+    assert bytes_read[str(tmp_path / "w/c/0/0")] == 256 * 4 + (2 * 16 + 4 if shards else 0)
+
+
+def test_plain_and_zstd_chunks_need_neither_zarr_nor_torch(tmp_path):
+    root = zarr.open_group(tmp_path / "g", mode="w")
+    root.create_array("plain", data=numbered(4, 4), compressors=None)
+    root.create_array("zstd", data=numbered(4, 4), chunks=(2, 2), shards=(4, 4))
+    script = "import reshard, sys; reshard.convert(*sys.argv[1:]); assert not {'zarr', 'torch'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", script, tmp_path / "g", tmp_path / "out.safetensors"], check=True)
+
+
+@given(st.lists(st.tuples(st.integers(0, 99), st.integers(1, 30)), max_size=20))
+def test_reads_in_any_order(reads):
+    data = np.arange(100, dtype=np.uint8)
+    chunk = decoded.DecodedChunk(
+        Extent.whole(Memory(data)),
+        len(data),
+        lambda: (data[start : start + 7] for start in range(0, 100, 7)),
+        block_size=7,
+        row_length=1 << 30,  # leaves it next to no room
+        cache=decoded.ChunkCache(),
+    )
+    for offset, length in reads:
+        assert chunk.read(offset, min(length, 100 - offset)) == data[offset : offset + length].tobytes()
