@@ -1,12 +1,19 @@
 """Orbax checkpoints."""
 
-from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.errors import ReshardError
 from reshard.formats.base import Format, Source
+from reshard.formats.orbax.read import TREE_FILES, read
+from reshard.formats.orbax.tree import METADATA, STEP_METADATA
+from reshard.formats.orbax.write import write
 
 
-def _read(source: Source) -> Checkpoint:
-    raise ReshardError("Reading orbax is not implemented.")
+def _detect(source: Source) -> bool:
+    folder = source.folder
+    names = [source.file] if source.file else folder.files
+    if any(name in names for name in (*TREE_FILES, STEP_METADATA)):
+        return True
+    # A step folder from before Orbax gave it metadata of its own.
+    is_step = not source.file and not names and folder.name.isdecimal()
+    return is_step and any(METADATA in folder.folder(name).files for name in folder.folders)
 
 
-FORMAT = Format("orbax", lambda source: False, _read)
+FORMAT = Format("orbax", _detect, read, write, sharded=True)
