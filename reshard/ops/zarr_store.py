@@ -1,0 +1,183 @@
+"""``reshard.zarr_store``: any checkpoint as a read-only zarr group of whole arrays."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import product
+from math import prod
+from operator import mul
+from typing import Any, NamedTuple, Unpack
+
+import numpy as np
+from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
+from zarr.core.buffer import Buffer, BufferPrototype, default_buffer_prototype
+
+from reshard.checkpoint.tensor import Tensor
+from reshard.engine.budget import Budget
+from reshard.engine.execute import Executor
+from reshard.engine.jobs import FillJob
+from reshard.engine.reader import flat_bytes
+from reshard.formats.native import arrays
+from reshard.formats.native.index import ROOT
+from reshard.formats.native.zarr_dtypes import register_zarr_dtypes
+from reshard.ops.reading import Reading, read_checkpoint
+from reshard.sharding.box import Box, Shape, ceil_div
+from reshard.storage.blob import Bytes, Extent
+from reshard.storage.places import PathLike
+
+MAX_CHUNK_BYTES = 4 << 20
+
+
+class _Array(NamedTuple):
+    name: str
+    tensor: Tensor
+    chunk_shape: Shape
+
+    @staticmethod
+    def of(name: str, tensor: Tensor) -> _Array:
+        """A chunk is a band: one run of bytes in each of the shards under it."""
+        shape = tuple(max(length, 1) for length in tensor.shape)
+        band = next(Box.whole(shape).bands(MAX_CHUNK_BYTES // tensor.dtype.itemsize))
+        return _Array(name, tensor, tuple(map(arrays.even_chunk_size, shape, band.lengths)))
+
+    @property
+    def counts(self) -> Shape:
+        return tuple(map(ceil_div, self.tensor.shape, self.chunk_shape))
+
+    def document(self) -> bytes:
+        return arrays.array_document(self.tensor.shape, self.chunk_shape, self.tensor.dtype, {"name": self.name})
+
+    def chunk(self, key: str) -> Box | None:
+        """The box of the chunk with a key such as ``c/3/0``, if there is one."""
+        first, *numbers = key.split("/")
+        if first != "c" or len(numbers) != len(self.chunk_shape) or not all(map(str.isdecimal, numbers)):
+            return None
+        offsets = tuple(map(mul, map(int, numbers), self.chunk_shape))
+        return Box(offsets, self.chunk_shape).intersect(self.tensor.box)
+
+
+class CheckpointStore(Store):
+    supports_writes = False
+    supports_deletes = False
+    supports_listing = True
+
+    def __init__(self, path: PathLike, reading: Reading) -> None:
+        super().__init__(read_only=True)
+        register_zarr_dtypes()
+        self._path, self._reading = path, reading
+        tensors = read_checkpoint(path, reading).tensors
+        self._arrays = {array: _Array.of(name, tensors[name]) for name, array in arrays.array_names(tensors).items()}
+        self._checked: set[tuple[Extent, int]] = set()
+        self._checking = threading.Lock()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CheckpointStore) and (self._path, self._reading) == (other._path, other._reading)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CheckpointStore, (self._path, self._reading)  # a worker process opens the checkpoint for itself
+
+    def __repr__(self) -> str:
+        return f"reshard.zarr_store({str(self._path)!r})"
+
+    def _find(self, key: str) -> bytes | tuple[_Array, Box] | None:
+        """A document, or the chunk to read."""
+        if key == ROOT:
+            return arrays.GROUP
+        name, _, rest = key.partition("/")
+        if (array := self._arrays.get(name)) is None:
+            return None
+        if rest == ROOT:
+            return array.document()
+        box = array.chunk(rest)
+        return None if box is None else (array, box)
+
+    def _read(self, array: _Array, box: Box) -> Bytes:
+        chunk = np.zeros(array.chunk_shape, array.tensor.dtype.numpy)
+        executor = Executor(Budget(threads=1, band_bytes=MAX_CHUNK_BYTES))  # zarr asks for many chunks at once
+        blocks = executor.run_unsettled([FillJob(array.name, array.tensor, box, chunk[box.within(box).slices])])
+        # One checksum may cover a whole shard. The first chunk to touch it reads the rest, and the others need not.
+        for block in blocks:
+            with self._checking:
+                if (block.extent, block.number) not in self._checked:
+                    executor.settle([block])
+                    self._checked.add((block.extent, block.number))
+        return flat_bytes(chunk)
+
+    async def _read_in_thread(self, array: _Array, box: Box) -> Bytes:
+        # Not in the event loop's own pool: where zarr has to decode the source, it needs a free thread there.
+        pool = ThreadPoolExecutor(1)
+        try:
+            return await asyncio.wrap_future(pool.submit(self._read, array, box))
+        finally:
+            pool.shutdown(wait=False)
+
+    async def get(
+        self, key: str, prototype: BufferPrototype | None = None, byte_range: ByteRequest | None = None
+    ) -> Buffer | None:
+        if (found := self._find(key)) is None:
+            return None
+        data = np.frombuffer(found, np.uint8) if isinstance(found, bytes) else await self._read_in_thread(*found)
+        return (prototype or default_buffer_prototype()).buffer.from_bytes(data[_part(byte_range, len(data))].data)
+
+    async def get_partial_values(
+        self, prototype: BufferPrototype, key_ranges: Iterable[tuple[str, ByteRequest | None]]
+    ) -> list[Buffer | None]:
+        return [await self.get(key, prototype, byte_range) for key, byte_range in key_ranges]
+
+    async def exists(self, key: str) -> bool:
+        return self._find(key) is not None
+
+    async def getsize(self, key: str) -> int:
+        if (found := self._find(key)) is None:
+            raise FileNotFoundError(key)
+        return len(found) if isinstance(found, bytes) else prod(found[0].chunk_shape) * found[0].tensor.dtype.itemsize
+
+    async def set(self, key: str, value: Buffer) -> None:
+        self._check_writable()
+
+    async def delete(self, key: str) -> None:
+        self._check_writable()
+
+    def _keys(self, prefix: str) -> Iterator[str]:
+        if ROOT.startswith(prefix):
+            yield ROOT
+        first, slash, _ = prefix.partition("/")
+        names = [first] if slash else [name for name in self._arrays if name.startswith(first)]
+        for name in filter(self._arrays.__contains__, names):
+            chunks = map(partial(arrays.chunk_key, name), product(*map(range, self._arrays[name].counts)))
+            yield from (key for key in (f"{name}/{ROOT}", *chunks) if key.startswith(prefix))
+
+    async def list_prefix(self, prefix: str) -> AsyncIterator[str]:
+        for key in self._keys(prefix):
+            yield key
+
+    async def list_dir(self, prefix: str) -> AsyncIterator[str]:
+        if folder := prefix.strip("/"):
+            names = dict.fromkeys(key[len(folder) + 1 :].partition("/")[0] for key in self._keys(f"{folder}/"))
+        else:
+            names = dict.fromkeys((ROOT, *self._arrays))
+        for name in names:
+            yield name
+
+    def list(self) -> AsyncIterator[str]:
+        return self.list_prefix("")
+
+
+def _part(request: ByteRequest | None, size: int) -> slice:
+    if request is None:
+        return slice(None)
+    if isinstance(request, RangeByteRequest):
+        return slice(request.start, request.end)
+    return slice(request.offset if isinstance(request, OffsetByteRequest) else max(size - request.suffix, 0), None)
+
+
+def zarr_store(path: PathLike, **reading: Unpack[Reading]) -> Store:
+    """A checkpoint of any format, for ``zarr.open_group(reshard.zarr_store(path), mode="r")``.
+
+    Each tensor is one array, in chunks of at most 4 MiB that are read and checked when zarr asks for them.
+    """
+    return CheckpointStore(path, reading)
