@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any, NoReturn
 
 import msgspec
 
@@ -15,70 +16,146 @@ from reshard.errors import DamagedError, ReshardError, damaged, parsing, warn
 from reshard.formats import safetensors
 from reshard.formats.assets import asset_documents, find_assets
 from reshard.formats.base import Format, Sink, Source, WriteOptions, warn_of_dropped_objects
+from reshard.formats.placeholders import refuse_placeholder
+from reshard.formats.pytorch import save_file
+from reshard.storage.blob import Blob
 from reshard.storage.folder import Folder
 from reshard.text import some
 from reshard.transforms.ties import without_tied_head
 
 DEFAULT_MAX_SHARD_SIZE = 5 * 10**9
 _WEIGHTS = "model.safetensors"
-_INDEX = re.compile(r".+\.safetensors\.index(\..+)?\.json")
-_NUMBERED = re.compile(r"(?P<stem>.+)-(?P<number>\d{5,})-of-(?P<total>\d{5,})(?P<suffix>\.safetensors)")
+_USUAL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model")
+_SINGLE = re.compile(
+    rf"(?P<stem>{'|'.join(_USUAL_STEMS)}|adapter_model)(?P<variant>\.[\w-]+)?\.(?P<kind>safetensors|bin)"
+)
+_INDEX = re.compile(r"(?P<stem>.+)\.(?P<kind>safetensors|bin)(?P<early>\.[\w-]+)?\.index(?P<variant>\..+)?\.json")
+_NUMBERED = re.compile(r"(?P<stem>.+)-\d{5,}-of-\d{5,}(?:\.[\w-]+)?\.(?P<kind>safetensors|bin)")
+_UNFINISHED = (".aria2", ".crdownload", ".download", ".incomplete", ".part", ".partial")  # what downloaders add
 
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
+    metadata: dict[str, Any] | None = None
 
 
-def _entry_points(source: Source) -> list[str]:
+def entry_points(folder: Folder) -> list[re.Match[str]]:
     """The files from which a whole set of weights can be read."""
-    files = source.folder.files
-    found = [name for name in files if _INDEX.fullmatch(name) or name == _WEIGHTS]
-    if source.file in found:
-        return [source.file]
-    return found if source.file in (None, CONFIG) or _NUMBERED.fullmatch(source.file or "") else []
+    return [match for name in folder.files if (match := _SINGLE.fullmatch(name) or _INDEX.fullmatch(name))]
 
 
 def _detect(source: Source) -> bool:
-    return bool(_entry_points(source)) or any(
-        map(_NUMBERED.fullmatch, [source.file] if source.file else source.folder.files)
-    )
+    if source.file in (None, CONFIG):
+        unfinished = (name.rpartition(".")[0] for name in source.folder.files if name.endswith(_UNFINISHED))
+        names = [*source.folder.files, *unfinished]
+    else:
+        names = [source.file]
+    return any(pattern.fullmatch(name) for name in names for pattern in (_SINGLE, _INDEX, _NUMBERED))
 
 
 def _read(source: Source) -> Checkpoint:
-    folder, entry_points = source.folder, _entry_points(source)
-    if not entry_points:
-        raise damaged(folder.file(f"{_WEIGHTS}.index.json").name, "is missing")
-    if len(entry_points) > 1:
-        raise ReshardError(f"{folder} holds several sets of weights: {some(entry_points)}. Name the file to read.")
-    if entry_points == [_WEIGHTS]:
-        checkpoint = Checkpoint(FORMAT.name, str(folder), safetensors.read_file(folder.file(_WEIGHTS)).tensors)
+    folder = source.folder
+    name = _chosen(source)
+    if _INDEX.fullmatch(name):
+        checkpoint = _read_indexed(folder, name)
+    elif name.endswith(".bin"):
+        checkpoint = save_file.read_file(_finished(folder, name))
     else:
-        checkpoint = _read_indexed(folder, entry_points[0])
-    return replace(checkpoint, assets=find_assets(folder))
+        checkpoint = Checkpoint(FORMAT.name, "", safetensors.read_lone_file(_finished(folder, name)))
+    return replace(checkpoint, format=FORMAT.name, location=str(folder), assets=find_assets(folder))
+
+
+def _preference(match: re.Match[str]) -> tuple[bool, bool, bool]:
+    """What transformers would load comes first: the usual name, no variant, and safetensors."""
+    variant = match["variant"] or match.groupdict().get("early")
+    return match["stem"] not in _USUAL_STEMS, bool(variant), match["kind"] == "bin"
+
+
+def _chosen(source: Source) -> str:
+    folder, found = source.folder, entry_points(source.folder)
+    if source.file in [match[0] for match in found]:
+        return str(source.file)
+    if _NUMBERED.fullmatch(source.file or ""):  # it stands for the set that it belongs to
+        indexes = [match[0] for match in found if match.re is _INDEX]
+        if listing := [name for name in indexes if source.file in _index(folder, name).weight_map.values()]:
+            return listing[0]
+        found = []
+    if not found:
+        _refuse_without_entry_point(source)
+    best = min(map(_preference, found))
+    names = [match[0] for match in found if _preference(match) == best]
+    if len(names) > 1:
+        raise ReshardError(f"{folder} holds several sets of weights: {some(names)}. Name the file to read.")
+    if others := [match[0] for match in found if match[0] not in names]:
+        warn(f"{folder} holds several sets of weights. Reading {names[0]}; to read {some(others)}, name the file.")
+    return names[0]
+
+
+def _refuse_without_entry_point(source: Source) -> NoReturn:
+    folder = source.folder
+    for name in folder.files:
+        if name.endswith(_UNFINISHED):
+            _finished(folder, name.rpartition(".")[0])
+    part = next(filter(None, map(_NUMBERED.fullmatch, [source.file or "", *folder.files])), None)
+    index = f"{part['stem']}.{part['kind']}.index.json" if part else _WEIGHTS
+    if index in folder.files:
+        raise ReshardError(f"{folder.file(index).name} does not list {source.file}. Name the index, or the folder.")
+    raise damaged(folder.file(index).name, "is missing")
+
+
+def _finished(folder: Folder, key: str) -> Blob:
+    """A downloader may give a file its full size first, so only the file beside it shows that it is not done."""
+    blob = folder.file(key)
+    for sign in (key + suffix for suffix in _UNFINISHED):
+        if sign in folder.files and (key not in folder.files or sign.endswith(".aria2")):
+            raise DamagedError(f"{blob.name} is only half downloaded: {sign} is there. Finish the download.", blob.name)
+    return blob
+
+
+def _index(folder: Folder, name: str) -> _Index:
+    blob = _finished(folder, name)
+    refuse_placeholder(blob)
+    with parsing(blob.name, "an index of weights"):
+        return msgspec.convert(json.loads(blob.read()), _Index)
 
 
 def _read_indexed(folder: Folder, index_name: str) -> Checkpoint:
-    index = folder.file(index_name)
-    with parsing(index.name, "an index of weights"):
-        weight_map = msgspec.convert(json.loads(index.read()), _Index).weight_map
+    index = _index(folder, index_name)
     names_by_file: dict[str, list[str]] = {}
-    for name, key in weight_map.items():
+    for name, key in index.weight_map.items():
         names_by_file.setdefault(key, []).append(name)
 
     tensors: dict[str, Tensor] = {}
+    objects: dict[str, Callable[[], object]] = {}
     damage: dict[str, DamagedError] = {}
+    written_by_dcp = False
     for key, names in sorted(names_by_file.items()):
         blob = folder.file(key)
         try:
-            found = safetensors.read_file(blob).tensors
+            if key.endswith(".safetensors"):
+                content = safetensors.read_whole_tensors(_finished(folder, key))
+                written_by_dcp |= content.shard_offsets is not None
+                part = Checkpoint(FORMAT.name, blob.name, content.tensors)
+            else:
+                part = save_file.read_file(_finished(folder, key))
         except DamagedError as error:
             damage |= {name: DamagedError(f"Cannot read tensor {name!r}: {error}", error.file) for name in names}
             continue
-        tensors |= {name: tensor for name, tensor in found.items() if weight_map.get(name, key) == key}
-        for name in names:
-            if name not in found:
-                damage[name] = damaged(blob.name, f"lacks tensor {name!r}, which the index places in it")
-    return Checkpoint(FORMAT.name, str(folder), tensors, damage=damage)
+        part = part.renamed({name: name for name in part.names if index.weight_map.get(name, key) == key})
+        tensors |= part.tensors
+        objects |= part.objects
+        damage |= part.damage
+        for name in sorted(set(names) - set(part.names)):
+            damage[name] = damaged(blob.name, f"lacks tensor {name!r}, which the index places in it")
+
+    # Without save_distributed, the ranks of DCP's writer overwrite each other's files. Only this total shows it.
+    total = (index.metadata or {}).get("total_size")
+    if written_by_dcp and not damage and total not in (None, sum(tensor.nbytes for tensor in tensors.values())):
+        raise DamagedError(
+            f"{folder} holds only one rank's shards: its files have fewer bytes than {index_name} says. "
+            "Save the checkpoint again, with save_distributed=True."
+        )
+    return Checkpoint(FORMAT.name, str(folder), tensors, objects, damage=damage)
 
 
 def deal_into_files(nbytes: Mapping[str, int], max_shard_size: int | None) -> dict[str, list[str]]:

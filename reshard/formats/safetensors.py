@@ -13,9 +13,9 @@ import msgspec
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.dtypes import DTYPES, DType
 from reshard.checkpoint.pieces import Strided, stored
-from reshard.checkpoint.tensor import Tensor, WholeTensor
+from reshard.checkpoint.tensor import MAX_DIMS, Tensor, WholeTensor
 from reshard.engine.jobs import Slot, Transfer
-from reshard.errors import ReshardError, damaged, parsing
+from reshard.errors import DamagedError, ReshardError, damaged, parsing, warn
 from reshard.formats.base import Format, Part, Sink, Source, WriteOptions, warn_of_dropped_objects
 from reshard.formats.placeholders import refuse_placeholder
 from reshard.sharding.box import Shape
@@ -58,6 +58,8 @@ def read_file(blob: Blob, start: int = 0) -> SafetensorsFile:
 
     body, end = start + 8 + header_size, 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        if len(entry.shape) > MAX_DIMS:
+            raise damaged(blob.name, f"gives tensor {name!r} more than {MAX_DIMS} dims")
         if entry.dtype not in _BY_CODE:
             raise ReshardError(f"Tensor {name!r} in {blob.name} has the dtype {entry.dtype}, which is not supported.")
         expected = end, end + prod(entry.shape) * _BY_CODE[entry.dtype].itemsize
@@ -77,6 +79,29 @@ def read_file(blob: Blob, start: int = 0) -> SafetensorsFile:
     }
     offsets = None if shards is None else {name: shard.saved_offsets for name, shard in shards.items()}
     return SafetensorsFile(metadata, tensors, offsets)
+
+
+def read_whole_tensors(blob: Blob) -> SafetensorsFile:
+    """Like ``read_file``, but refuses a file that says that its tensors are shards."""
+    content = read_file(blob)
+    for name, offsets in (content.shard_offsets or {}).items():
+        if any(offsets):
+            raise DamagedError(
+                f"{blob.name} holds only one rank's shard of tensor {name!r}. Give the folder with the files of all "
+                "ranks, named like shard-00001-model-00001-of-00001.safetensors.",
+                blob.name,
+            )
+    return content
+
+
+def read_lone_file(blob: Blob) -> dict[str, WholeTensor]:
+    content = read_whole_tensors(blob)
+    if content.shard_offsets is not None:
+        warn(
+            f"{blob.name} was written by DCP, which does not record whole shapes. If its job had several ranks, it "
+            "holds only the first rank's shards: give the folder with the shard-* files of all ranks."
+        )
+    return content.tensors
 
 
 @dataclass(frozen=True)
@@ -129,7 +154,7 @@ def _detect(source: Source) -> bool:
 
 def _read(source: Source) -> Checkpoint:
     assert source.file is not None
-    return Checkpoint(FORMAT.name, str(source), read_file(source.folder.file(source.file)).tensors)
+    return Checkpoint(FORMAT.name, str(source), read_lone_file(source.folder.file(source.file)))
 
 
 def _write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:

@@ -1,12 +1,102 @@
-"""accelerate's folder of DCP checkpoints."""
+"""What accelerate and the Hugging Face Trainer save under FSDP: a DCP folder for each model and each optimizer."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache, partial
 
 from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.errors import ReshardError
+from reshard.checkpoint.paths import flat_name
+from reshard.errors import DamagedError, ReshardError, warn
+from reshard.formats.assets import find_assets
 from reshard.formats.base import Format, Source
+from reshard.formats.pytorch import dcp, save_file
+from reshard.formats.pytorch.archive import load_saved
+from reshard.formats.pytorch.per_rank import united_value
+from reshard.formats.pytorch.values import entry_value
+from reshard.storage.blob import Blob
+from reshard.storage.folder import Folder
+from reshard.text import some
+
+_DCP_FOLDER = re.compile(r"(?P<kind>pytorch_model_fsdp|optimizer)_(?P<number>\d{1,9})")
+_STATE_FILE = re.compile(r"((?:scheduler|scaler|sampler|dl_state_dict|custom_checkpoint)(?:_\d+)?)\.(?:bin|pt|pkl)")
+_RNG_FILE = re.compile(r"(random_states|rng_state)(?:_(\d{1,9}))?\.(?:pkl|pth)")
+_SAVED_SUFFIXES = (".bin", ".pt", ".pth", ".pkl", ".safetensors")
+
+
+def _dcp_folders(folder: Folder) -> list[re.Match[str]]:
+    """Models first."""
+    found = [match for match in map(_DCP_FOLDER.fullmatch, folder.folders) if match]
+    return sorted(found, key=lambda match: (match["kind"] == "optimizer", int(match["number"])))
+
+
+def _detect(source: Source) -> bool:
+    return source.file is None and any(match["kind"] != "optimizer" for match in _dcp_folders(source.folder))
 
 
 def _read(source: Source) -> Checkpoint:
-    raise ReshardError("Reading accelerate is not implemented.")
+    folder = source.folder
+    whole = Checkpoint(FORMAT.name, str(folder), {}, objects=_rng_states(folder), assets=find_assets(folder))
+    for part in _parts(folder):
+        if shared := set(whole.names) & set(part.names):
+            raise ReshardError(f"{folder} has the entry {min(shared)!r} twice. Read {part.location} on its own.")
+        whole = replace(
+            whole,
+            tensors={**whole.tensors, **part.tensors},
+            objects={**whole.objects, **part.objects},
+            paths={**whole.paths, **part.paths},
+            damage={**whole.damage, **part.damage},
+        )
+    known = [name for name in folder.files if _STATE_FILE.fullmatch(name) or _RNG_FILE.fullmatch(name)]
+    if unread := [name for name in folder.files if name.endswith(_SAVED_SUFFIXES) and name not in known]:
+        warn(f"Did not read {some(unread)} in {folder}. To read such a file, name it.")
+    return whole
 
 
-FORMAT = Format("accelerate", lambda source: False, _read)
+def _parts(folder: Folder) -> Iterator[Checkpoint]:
+    for match in _dcp_folders(folder):
+        number = int(match["number"])
+        key = ("optimizer" if match["kind"] == "optimizer" else "model") + (f"_{number}" if number else "")
+        part = _or_damage(key, partial(dcp.FORMAT.read, Source(folder.folder(match[0]))))
+        # Each folder has one top key, "model" or "optimizer", whatever its number.
+        yield _under(part, key, replaces=1) if number and part.paths else part
+    for match in filter(None, map(_STATE_FILE.fullmatch, folder.files)):
+        part = _or_damage(match[1], partial(save_file.read_file, folder.file(match[0])))
+        yield part if match[1] in part.damage else _under(part, match[1], replaces=0)
+
+
+def _or_damage(name: str, read: Callable[[], Checkpoint]) -> Checkpoint:
+    """A broken optimizer should not cost the model."""
+    try:
+        return read()
+    except DamagedError as error:
+        return Checkpoint(FORMAT.name, str(error.file), {}, damage={name: error})
+
+
+def _under(part: Checkpoint, key: str, *, replaces: int) -> Checkpoint:
+    paths = {name: (key, *part.path(name)[replaces:]) for name in part.names}
+    moved = part.renamed({name: flat_name(path) for name, path in paths.items()})
+    return replace(moved, paths={flat_name(path): path for path in paths.values()})
+
+
+def _rng_states(folder: Folder) -> dict[str, Callable[[], object]]:
+    """One entry with the whole file of each rank. A node without shared storage saves only its own ranks' files."""
+    readers: dict[str, dict[int, Callable[[], object]]] = {}
+    for match in filter(None, map(_RNG_FILE.fullmatch, folder.files)):
+        readers.setdefault(match[1], {})[int(match[2] or 0)] = partial(_whole_value, folder.file(match[0]))
+    states: dict[str, Callable[[], object]] = {}
+    for name, by_rank in readers.items():
+        if max(by_rank) < len(by_rank):
+            states[name] = cache(partial(united_value, [by_rank[rank] for rank in sorted(by_rank)]))
+        else:
+            warn(f"Left out the {name} files in {folder}, as those of some ranks are missing. Copy them there too.")
+    return states
+
+
+def _whole_value(blob: Blob) -> object:
+    return entry_value(load_saved(blob), blob.name)
+
+
+FORMAT: Format = Format("accelerate", _detect, _read)

@@ -19,6 +19,14 @@ MAX_NAME_LENGTH = 4096
 _DISTRIBUTED = ("DTensor", "ShardedTensor")
 
 
+class OneRankError(ReshardError):
+    def __init__(self, file: str, name: str) -> None:
+        super().__init__(
+            f"{file} holds only one rank's shard of tensor {name!r}. Give a folder with the files of all ranks, "
+            "named like rank_0.pt or model_world_size_8_rank_0.pt."
+        )
+
+
 def is_distributed(node: object) -> bool:
     """Whether ``node`` stands for one rank's part of a tensor."""
     wrapper = wrapper_subclass(node)
@@ -61,10 +69,7 @@ def as_checkpoint(root: Any, format: str, file: str) -> Checkpoint:
             name = flat_name(path)
             paths[name] = path
             if is_distributed(node):
-                raise ReshardError(
-                    f"{file} holds only one rank's shard of tensor {name!r}. Give the folder with the files of all "
-                    "ranks, named like model_world_size_8_rank_0.pt."
-                )
+                raise OneRankError(file, name)
             try:
                 tensor = lazy_tensor(node, name)
             except InvalidError as error:

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
 from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.checkpoint.objects import RankValues
+from reshard.checkpoint.objects import Opaque, RankValues
 from reshard.errors import warn
 from reshard.text import some
 from reshard.transforms.ties import with_tied_head
@@ -27,3 +32,14 @@ def values_for_all_ranks(checkpoint: Checkpoint, format_name: str) -> dict[str, 
             f"{some(per_rank, 40)}. To keep them per rank, convert to zarr or verl."
         )
     return {name: list(value.values) if isinstance(value, RankValues) else value for name, value in values.items()}
+
+
+def is_weights_only(value: Any) -> bool:
+    """Whether ``torch.load(weights_only=True)`` takes a value. It refuses NumPy's, and those of unknown classes."""
+    if isinstance(value, Mapping):
+        return is_weights_only(list(value.items()))
+    if isinstance(value, list | tuple | set):
+        return all(map(is_weights_only, value))
+    if isinstance(value, int):
+        return value.bit_length() < 8 * 255
+    return not isinstance(value, Opaque | frozenset | np.ndarray | np.generic)

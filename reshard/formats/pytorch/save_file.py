@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.errors import warn
 from reshard.formats.base import Format, Sink, Source, WriteOptions
 from reshard.formats.pytorch.archive import is_saved_file, load_saved
 from reshard.formats.pytorch.archive_writer import ArchiveWriter
-from reshard.formats.pytorch.entries import as_checkpoint, nested
-from reshard.formats.pytorch.for_torch import values_for_all_ranks, with_implied_head
+from reshard.formats.pytorch.entries import OneRankError, as_checkpoint, nested
+from reshard.formats.pytorch.for_torch import is_weights_only, values_for_all_ranks, with_implied_head
+from reshard.formats.pytorch.rank_set import read_lone_file
 from reshard.storage.blob import Blob
+from reshard.text import some
 
 
 def read_file(blob: Blob) -> Checkpoint:
-    return as_checkpoint(load_saved(blob), FORMAT.name, blob.name)
+    """Refuses a file that holds only one rank's shards."""
+    root = load_saved(blob)
+    try:
+        return as_checkpoint(root, FORMAT.name, blob.name)
+    except OneRankError:
+        return read_lone_file(blob, FORMAT.name)
 
 
 def _detect(source: Source) -> bool:
@@ -28,7 +36,13 @@ def _write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
     checkpoint = with_implied_head(checkpoint)
     values = {**checkpoint.tensors, **values_for_all_ranks(checkpoint, "A torch.save file")}
     writer = ArchiveWriter(checkpoint.tensors)
-    writer.add("", nested({checkpoint.path(name): value for name, value in values.items()}))
+    order = dict.fromkeys([*(name for name in checkpoint.paths if name in values), *values])  # as in the source
+    writer.add("", nested({checkpoint.path(name): values[name] for name in order}))
+    if unsafe := [name for name in checkpoint.objects if not is_weights_only(values[name])]:
+        warn(
+            f"torch.load will need weights_only=False for this file, because of {some(unsafe)}. "
+            "For a file that needs no trust, leave those entries out with --exclude."
+        )
     return writer.sink()
 
 
