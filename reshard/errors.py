@@ -22,6 +22,10 @@ class DamagedError(ReshardError):
         self.file = file
 
 
+class ConnectionLostError(ReshardError):
+    """A request was cut off. Asking again may well succeed."""
+
+
 class ReshardWarning(UserWarning):
     """Something was left out or chosen for the user."""
 

@@ -147,9 +147,12 @@ class Digest:
 
     def __init__(self, size: int, block_size: int = 0) -> None:
         self.size, self.block_size = size, block_size or max(size, 1)
-        self.crcs = [0] * -(-size // self.block_size)
+        self.reset()
+
+    def reset(self) -> None:
+        self.crcs = [0] * -(-self.size // self.block_size)
         self._open: dict[int, Fragments] = {}
-        self._missing = size
+        self._missing = self.size
 
     def add(self, start: int, length: int, crc: int) -> bool:
         """Note the CRC of some bytes of one block. True for the one call that completes the range."""

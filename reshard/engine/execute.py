@@ -35,6 +35,7 @@ class _Running:
     number: int
     ledger: Ledger
     bytes_left: int
+    remote: bool
 
 
 class Executor:
@@ -70,14 +71,15 @@ class Executor:
 
         def all_tasks() -> Iterator[tuple[_Running, Task]]:
             for number, jobs in parcels.items():
-                parcel = _Running(number, Ledger(self.ledger.on_mismatch), sum(job.nbytes for job in jobs))
+                nbytes = sum(job.nbytes for job in jobs)
+                parcel = _Running(number, Ledger(self.ledger.on_mismatch), nbytes, _reads_remote(jobs))
                 for task in tasks(jobs, self.budget.band_bytes) if parcel.bytes_left else [[]]:
                     yield parcel, task
 
         def run_task(item: tuple[_Running, Task], reader: Reader) -> None:
             parcel, task = item
             reader.ledger = parcel.ledger
-            _run_bands(task, reader)
+            _run_bands(task, reader, parcel.remote)
             nbytes = sum(band.numel * job.itemsize for job, band in task)
             with lock:
                 parcel.bytes_left -= nbytes
@@ -104,9 +106,16 @@ def _call(work: Callable[[T, Reader], None], reader: Reader, item: T) -> None:
     work(item, reader)
 
 
-def _run_bands(task: Task, reader: Reader) -> None:
+def _reads_remote(jobs: Sequence[Job]) -> bool:
+    """Judged by the first piece, as a checkpoint lies in one place."""
+    job = next((job for job in jobs if job.nbytes), None)
+    pieces = [next(tensor.pieces(job.box)) for tensor in job.sources] if job else []
+    return any(leaf.extent.blob.remote for piece in pieces for leaf, _ in piece.stored_arrays())
+
+
+def _run_bands(task: Task, reader: Reader, remote: bool) -> None:
     with ExitStack() as stack:
-        if reader.met_remote:
+        if remote:
             pieces = (piece for job, band in task for tensor in job.sources for piece in tensor.pieces(band))
             reader.prefetched = prefetch(pieces, [stack.enter_context(reader.buffer()) for _ in range(2)])
             stack.callback(reader.prefetched.clear)

@@ -34,7 +34,6 @@ class Reader:
         self.bytes_read = 0
         self.name = ""  # of the tensor being read, for messages
         self.ledger = ledger
-        self.met_remote = False
         self.prefetched = Prefetched()
         self._free: list[Bytes] = []
 
@@ -142,7 +141,6 @@ class Reader:
         if isinstance(blob, Rearranged):
             self._read_rearranged(blob, start // data.dtype.itemsize, out.view(data.dtype.numpy))
             return
-        self.met_remote |= blob.remote
         if not (blob.remote and self.prefetched.read_into(blob, start, out)):
             blob.read_into(start, out)
         self.bytes_read += len(out)

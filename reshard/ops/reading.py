@@ -71,10 +71,10 @@ def open_source(path: PathLike, reading: Reading | None = None) -> Checkpoint:
 
 def apply_reading(checkpoint: Checkpoint, reading: Reading, *, other_names: Sequence[str] = ()) -> Checkpoint:
     """Refuses if a chosen entry is known to be damaged. A filter may also be meant for one of ``other_names``."""
-    checkpoint = apply_filters(checkpoint, reading, other_names=other_names)
-    for error in checkpoint.damage.values():
+    filtered = apply_filters(checkpoint, reading, other_names=other_names)
+    for error in filtered.damage.values():
         raise error
-    return apply_changes(checkpoint, reading)
+    return apply_changes(filtered, reading, checkpoint)
 
 
 def apply_filters(checkpoint: Checkpoint, reading: Reading, *, other_names: Sequence[str] = ()) -> Checkpoint:
@@ -87,13 +87,14 @@ def apply_filters(checkpoint: Checkpoint, reading: Reading, *, other_names: Sequ
     return checkpoint.renamed({name: name for name in checkpoint.names if name in kept})
 
 
-def apply_changes(checkpoint: Checkpoint, reading: Reading) -> Checkpoint:
+def apply_changes(checkpoint: Checkpoint, reading: Reading, stored: Checkpoint) -> Checkpoint:
+    """A recipe may take its sizes from an entry of ``stored`` that the filters have left out."""
     if prefix := reading.get("strip_prefix"):
         checkpoint = strip_prefix(checkpoint, prefix)
     if rules := reading.get("rename"):
         checkpoint = rename(checkpoint, rules)
     if (recipe := reading.get("recipe")) is not None:
-        checkpoint = apply_recipe(checkpoint, recipe, reading.get("config"))
+        checkpoint = apply_recipe(checkpoint, recipe, reading.get("config"), stored)
     if (dtype := reading.get("dtype")) is not None:
         checkpoint = cast_floats(checkpoint, parse_float_dtype(dtype), patterns(reading.get("keep_dtype")))
     return checkpoint

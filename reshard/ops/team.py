@@ -45,7 +45,7 @@ class Team:
             with lock:
                 done += nbytes
                 if progress:
-                    progress(done, total)
+                    progress(min(done, total), total)  # a parcel may be begun twice
 
         advance(0)
         yield advance

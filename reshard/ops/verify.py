@@ -88,7 +88,8 @@ def verify(
     mismatches: list[ChecksumError] = []
     executor = Executor(Budget.within(max_memory, team.cores), Ledger(mismatches.append))
     try:
-        checkpoint = apply_changes(apply_filters(open_source(path, reading), reading), reading)
+        stored = open_source(path, reading)
+        checkpoint = apply_changes(apply_filters(stored, reading), reading, stored)
     except DamagedError as error:
         return Verification([Damage(None, None, error.file, str(error))])
 

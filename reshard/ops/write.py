@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import chain
@@ -14,10 +15,13 @@ from reshard.engine.execute import Advance, Executor
 from reshard.engine.jobs import Slot, WriteJob
 from reshard.engine.parcels import Parcel, deal, even_parcels, file_parcels, parcel_size
 from reshard.engine.plan import Survey
+from reshard.errors import ConnectionLostError
 from reshard.formats.base import Part, Sink
 from reshard.ops.sharing import Unchecked, check_same_plan, portable, settle_together
 from reshard.ops.team import Progress, Team
 from reshard.storage.folder import Staging, Target
+
+_MAX_RESTARTS = 6  # in a row, with no parcel finished
 
 
 class Receipt(msgspec.Struct, array_like=True):
@@ -73,7 +77,7 @@ class Writing:
             left = {number: size for number, size in self._sizes.items() if number not in earlier}
             mine = deal(left, team.size)[team.rank]
             with team.tracking(progress, resumed, sum(self._sizes.values())) as advance:
-                own = self._write_parcels(staging, mine, advance)
+                own = self._write_with_retries(staging, mine, advance)
                 if not team.leads:
                     staging.commit()
                 receipts = [*earlier.values(), *chain.from_iterable(team.gather(own))]
@@ -104,34 +108,53 @@ class Writing:
         self._executor.share(range(self._team.rank, len(receipts), self._team.size), check)
         return {receipts[i].parcel: receipts[i] for i in sorted(chain.from_iterable(self._team.gather(valid)))}
 
-    def _files(self, parcels: Iterable[int]) -> set[str]:
-        """For a sequential target: the files that belong to these parcels."""
-        return {
-            key
-            for number in parcels
-            for transfer, _, positions in self.parcels[number]
-            for slot in (self._sink.transfers[transfer].slots[position] for position in positions or ())
-            for key, _, _ in slot.places(0, slot.box.numel * self._sink.transfers[transfer].tensor.dtype.itemsize)
-        }
+    def _own_slots(self, parcels: Iterable[int]) -> Iterator[tuple[Slot, int]]:
+        """For a sequential target: the slots that only these parcels write, and their sizes."""
+        for number in parcels:
+            for position, _, only in self.parcels[number]:
+                transfer = self._sink.transfers[position]
+                for slot in (transfer.slots[i] for i in only or ()):
+                    yield slot, slot.box.numel * transfer.tensor.dtype.itemsize
 
-    def _write_parcels(self, staging: Staging, numbers: list[int], advance: Advance) -> list[Receipt]:
+    def _files(self, parcels: Iterable[int]) -> set[str]:
+        return {key for slot, size in self._own_slots(parcels) for key, _, _ in slot.places(0, size)}
+
+    def _write_with_retries(self, staging: Staging, numbers: list[int], advance: Advance) -> list[Receipt]:
+        """An upload that breaks off cannot go on, but its parcel can begin again."""
+        receipts: dict[int, Receipt] = {}
+        failures = 0
+        while left := [number for number in numbers if number not in receipts]:
+            finished_before = len(receipts)
+            try:
+                self._write_parcels(staging, left, advance, receipts)
+            except ConnectionLostError:
+                failures = 1 if len(receipts) > finished_before else failures + 1
+                if failures > _MAX_RESTARTS or not self._target.sequential:
+                    raise
+                time.sleep(0.1 * 2**failures)
+                staging.drop_unfinished()
+                for slot, _ in self._own_slots(number for number in left if number not in receipts):
+                    if slot.digest:
+                        slot.digest.reset()
+        return list(receipts.values())
+
+    def _write_parcels(
+        self, staging: Staging, numbers: list[int], advance: Advance, receipts: dict[int, Receipt]
+    ) -> None:
         transfers = self._sink.transfers
         jobs = {
             n: [WriteJob(transfers[i], staging.write, box, only) for i, box, only in self.parcels[n]] for n in numbers
         }
-        receipts = []
         _write_parts(staging, self._sink.headers, self._files(numbers))
 
         def finished(number: int, blocks: list[OpenBlock]) -> None:
             if files := self._files([number]):
                 _write_parts(staging, self._sink.footers(), files)
-            receipts.append(
-                receipt := Receipt(number, [job.written for job in jobs[number]], portable(blocks, self._found))
-            )
+            receipt = Receipt(number, [job.written for job in jobs[number]], portable(blocks, self._found))
             staging.note(receipt.line())
+            receipts[number] = receipt
 
         self._executor.run_parcels(jobs, finished, advance)
-        return receipts
 
     def _finish(self, staging: Staging, of_others: list[Receipt]) -> None:
         """Write all that is not elements, and that no parcel's worker had to write itself."""

@@ -6,6 +6,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from datetime import timedelta
 from functools import cached_property
 from typing import Any, TypeVar
@@ -15,7 +16,7 @@ import obstore
 from obstore import exceptions
 from obstore.store import from_url
 
-from reshard.errors import ReshardError, damaged
+from reshard.errors import ConnectionLostError, ReshardError, damaged
 from reshard.storage.blob import Blob, Bytes
 from reshard.storage.folder import Folder
 
@@ -23,7 +24,7 @@ T = TypeVar("T")
 
 UNFINISHED = "_reshard_unfinished"  # a folder that is in a checkpoint only until its upload is complete
 _RETRIES = 10
-_CUT_RETRIES = 4
+_CUT_RETRIES = 6
 
 
 class Bucket:
@@ -43,7 +44,14 @@ class Bucket:
         return f"{self.url}/{path}"
 
     def ask(self, verb: str, path: str, request: Callable[[], T]) -> T:
-        """Make a request. obstore retries it with back-off; what still fails becomes our error."""
+        """Make a request that can be repeated. obstore retries with back-off, but not a reply that breaks off."""
+        for attempt in range(_CUT_RETRIES):
+            with suppress(ConnectionLostError):
+                return self.ask_once(verb, path, request)
+            time.sleep(0.1 * 2**attempt)
+        return self.ask_once(verb, path, request)
+
+    def ask_once(self, verb: str, path: str, request: Callable[[], T]) -> T:
         name = self.name(path)
         try:
             return request()
@@ -54,6 +62,8 @@ class Bucket:
         except exceptions.PreconditionError:
             raise ReshardError(f"{name} changed while it was being read. Wait until its writer is done.") from None
         except (exceptions.BaseError, OSError, ValueError) as error:
+            if "HTTP error" in _reason(error) and " retries" not in _reason(error):
+                raise ConnectionLostError(f"Cannot {verb} {name}: {_reason(error)}. Check the network.") from None
             step = "Check the bucket's name, and the credentials, region and endpoint in the environment."
             raise ReshardError(f"Cannot {verb} {name}: {_reason(error)}. {step}") from None
 
@@ -122,16 +132,7 @@ class BucketFile(Blob):
         options: Any = {"range": (offset, offset + size)}
         if tag := self._stat()[1]:
             options["if_match"] = tag
-        attempt = 0
-        while True:
-            response = obstore.get(self._bucket.store, self._path, options=options)
-            try:
-                return np.frombuffer(memoryview(response.bytes()), np.uint8)
-            except exceptions.GenericError:  # the connection broke inside the body
-                attempt += 1
-                if attempt > _CUT_RETRIES:
-                    raise
-                time.sleep(0.1 * 2**attempt)
+        return np.frombuffer(memoryview(obstore.get(self._bucket.store, self._path, options=options).bytes()), np.uint8)
 
 
 class BucketFolder(Folder):

@@ -82,6 +82,9 @@ class Staging(ABC):
     def holds(self, places: Sequence[tuple[str, int, int]], crc: int) -> bool:
         """Whether an earlier run's bytes at these (key, offset, length) are still there. Its journal may be ahead."""
 
+    def drop_unfinished(self) -> None:  # noqa: B027
+        """For a sequential target: forget the files that are written in part, so that they can be begun again."""
+
     @abstractmethod
     def commit(self) -> None: ...
 

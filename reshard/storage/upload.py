@@ -24,7 +24,7 @@ from typing import Any
 
 import obstore
 
-from reshard.errors import ReshardError
+from reshard.errors import ConnectionLostError, ReshardError
 from reshard.sharding.box import ceil_div
 from reshard.storage.blob import Bytes
 from reshard.storage.bucket import UNFINISHED, Bucket, BucketFolder, bucket_folder
@@ -46,21 +46,28 @@ def _part_size(size: int) -> int:
 class _Upload:
     """One object. Threads finish their bands slightly out of order, so early bytes wait here for their turn."""
 
-    def __init__(self, bucket: Bucket, path: str, size: int, parts_in_flight: int) -> None:
-        self._bucket, self._path, self._size = bucket, path, size
+    def __init__(self, bucket: Bucket, path: str, size: int, parts_in_flight: int, replaces: bool) -> None:
+        self._bucket, self._path, self._size, self._replaces = bucket, path, size, replaces
         self._writer = obstore.open_writer(
             bucket.store, path, buffer_size=_part_size(size), max_concurrency=parts_in_flight
         )
         self._sent = 0
+        self._failure: ReshardError | None = None
         self._waiting: dict[int, bytes] = {}
         self._lock = threading.Lock()
 
     def write(self, offset: int, data: Bytes | bytes) -> bool:
         """True once the object has all its bytes."""
         with self._lock:
+            if self._failure:  # obstore's writer must not be used again
+                raise self._failure
             self._waiting[offset] = bytes(data)
             while (ready := self._waiting.pop(self._sent, None)) is not None:
-                self._bucket.ask("write", self._path, partial(self._writer.write, ready))
+                try:
+                    self._bucket.ask_once("write", self._path, partial(self._writer.write, ready))
+                except ReshardError as error:
+                    self._failure = error
+                    raise
                 self._sent += len(ready)
             return self._sent == self._size
 
@@ -70,7 +77,13 @@ class _Upload:
                 f"{self._bucket.name(self._path)} would need several writers, and an object store takes only one. "
                 "Write the zarr format there, or write this format to a disk."
             )
-        self._bucket.ask("write", self._path, self._writer.close)
+        earlier = self._bucket.head(self._path) if self._replaces else None
+        try:
+            self._bucket.ask_once("write", self._path, self._writer.close)
+        except ConnectionLostError:  # perhaps only the reply was lost
+            now = self._bucket.head(self._path)
+            if now is None or now == earlier or now[0] != self._size:
+                raise
 
 
 class BucketWriter(Staging):
@@ -94,7 +107,7 @@ class BucketWriter(Staging):
         with self._lock:
             if key not in self._uploads:
                 in_flight = self._target.parts_in_flight(size)
-                self._uploads[key] = _Upload(self._bucket, self._folder.path(key), size, in_flight)
+                self._uploads[key] = _Upload(self._bucket, self._folder.path(key), size, in_flight, replaces=not key)
             upload = self._uploads[key]
         if upload.write(offset, data) and key:  # a target that is one file appears at the commit
             upload.finish()
@@ -119,8 +132,11 @@ class BucketWriter(Staging):
         while self._uploads:
             self._uploads.popitem()[1].finish()
 
-    def close(self, error: BaseException | None) -> None:
+    def drop_unfinished(self) -> None:
         self._uploads.clear()
+
+    def close(self, error: BaseException | None) -> None:
+        self.drop_unfinished()
 
 
 class _Lease:
