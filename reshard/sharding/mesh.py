@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise, product
 from math import prod
 from typing import Any, NamedTuple
 
@@ -68,14 +68,31 @@ class Mesh:
             raise InvalidError(f"rank_order {order} must name each of the mesh dimensions {list(sizes)} once.")
         strides = dict(zip(order, row_major_strides([sizes[name] for name in order]), strict=True))
         dims = [MeshDim.coalesced(name, [(size, strides[name])]) for name, size in sizes.items()]
-        permutation = None if ranks is None else tuple(ranks)
-        if permutation is not None:
+        if "/" in (device := placement_text(device)):
+            raise InvalidError(f"The device of a mesh is one for all ranks, like 'cpu' or 'cuda', not {device!r}.")
+        self._set(dims, 0, None, device)
+        if ranks is not None:
+            permutation = tuple(ranks)
             size = prod(sizes.values())
             if {len(permutation), len(set(permutation))} != {size} or not all(_is_count(r, 0) for r in permutation):
                 raise InvalidError(f"ranks must list {size} different ranks, one for each place in the mesh.")
-            if permutation == tuple(range(size)):
-                permutation = None
-        self._set(dims, 0, permutation, placement_text(device))
+            self._renumber(permutation)
+
+    def _renumber(self, permutation: Shape) -> None:
+        """Keep the table only if strides cannot say the same."""
+        first = permutation[0]
+        dims = [
+            MeshDim.coalesced(dim.name, [(size, permutation[stride] - first) for size, stride in dim.modes])
+            for dim in self.dims
+        ]
+        modes = sorted((stride, size) for dim in dims for size, stride in dim.modes)
+        rising = all(stride > 0 for stride, _ in modes)
+        if rising and all(high % (low * size) == 0 for (low, size), (high, _) in pairwise(modes)):
+            strided = object.__new__(Mesh)._set(dims, first, None, self.device)
+            if all(strided.rank(at) == permutation[self.rank(at)] for at in self.coordinates()):
+                self._set(dims, first, None, self.device)
+                return
+        self._set(self.dims, 0, permutation, self.device)
 
     def _set(self, dims: Iterable[MeshDim], offset: int, permutation: Shape | None, device: str) -> Mesh:
         vars(self).update(dims=tuple(dims), offset=offset, permutation=permutation, device=device)
@@ -125,7 +142,7 @@ class Mesh:
         return self.names.index(name)
 
     def coordinates(self) -> Iterator[Shape]:
-        return itertools.product(*map(range, self.shape))
+        return product(*map(range, self.shape))
 
     def check_coordinate(self, coordinate: Sequence[int]) -> None:
         if len(coordinate) != self.ndim or not all(0 <= i < n for i, n in zip(coordinate, self.shape, strict=True)):
@@ -143,7 +160,11 @@ class Mesh:
     def coordinate(self, rank: int) -> Shape | None:
         """Where ``rank`` is; None if it is outside the mesh."""
         place = (rank if self.permutation is None else self._places.get(rank, -1)) - self.offset
-        coordinate = tuple(crd2idx(idx2crd(place, dim.shape, dim.stride), dim.shape) for dim in self.dims)
+        # Largest stride first: in a part of a mesh, a stride need not divide the next larger one.
+        digits = {}
+        for stride, size in sorted(((stride, size) for dim in self.dims for size, stride in dim.modes), reverse=True):
+            digits[stride], place = idx2crd(place, size, stride), place % stride
+        coordinate = tuple(crd2idx(tuple(digits[stride] for stride in dim.stride), dim.shape) for dim in self.dims)
         return coordinate if self.rank(coordinate) == rank else None
 
     def submesh(self, *names: str, rank: int | None = None) -> Mesh:
@@ -156,8 +177,23 @@ class Mesh:
         )
         return self._with([self.dims[self.index(name)] for name in names], offset)
 
+    def select(self, name: str, indices: range) -> Mesh:
+        """The part of the mesh at some indices of one dimension, such as one pipeline stage."""
+        position = self.index(name)
+        _, shape, stride = self.dims[position]
+        if not indices or indices.step < 0 or indices[0] < 0 or indices[-1] >= prod(shape):
+            raise InvalidError(f"{name} has the indices 0 to {prod(shape) - 1}, so it has no part {list(indices)}.")
+        if len(indices) == prod(shape):
+            return self
+        if len(indices) > 1 and len(shape) > 1:
+            raise InvalidError(f"{name} is flattened from dimensions that lie apart. Select one index of it.")
+        part = MeshDim.coalesced(name, [(len(indices), indices.step * stride[0])])
+        return self._with(replaced(self.dims, position, part), crd2idx(indices[0], shape, stride))
+
     def flatten(self, names: Sequence[str], into: str) -> Mesh:
         """Make one dimension of several, such as dp and cp. It takes the place of the first."""
+        if not names:
+            raise InvalidError(f"Name the dimensions of the mesh {self} that {into} should be made of.")
         joined = MeshDim.coalesced(into, [mode for dim in self.submesh(*names).dims for mode in dim.modes])
         return self._with(joined if dim.name == names[0] else dim for dim in self.dims if dim.name not in names[1:])
 
@@ -205,5 +241,7 @@ def _check_sizes(sizes: Mapping[str, int]) -> None:
     if not isinstance(sizes, Mapping) or not sizes:
         raise InvalidError(f'A mesh needs named dimensions, like {{"dp": 2, "tp": 4}}, not {sizes!r}.')
     for name, size in sizes.items():
+        if not isinstance(name, str) or not name:
+            raise InvalidError(f"A mesh dimension needs a name like 'dp', not {name!r}.")
         if not _is_count(size, 1):
             raise InvalidError(f"The mesh dimension {name} must have a whole size of 1 or more, not {size!r}.")

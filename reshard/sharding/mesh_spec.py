@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import accumulate, product
+from itertools import accumulate, pairwise, product
 from math import prod
 from operator import mul
 from typing import Any
@@ -14,11 +15,12 @@ from reshard.errors import InvalidError
 from reshard.sharding.box import Shape, replaced
 from reshard.sharding.mesh import Mesh
 from reshard.sharding.metadata import ShardMetadata
-from reshard.sharding.placements import Cut, Placement, Replicate, Shard, StridedShard, parse_placement
+from reshard.sharding.placements import Cut, Fused, Placement, Replicate, Shard, StridedShard, parse_placement
 from reshard.sharding.specs import ChunkShardingSpec, ListedShards, ShardingSpec, positive_dim
 from reshard.sharding.tiling import Grid
 
 Where = int | Sequence[int] | None  # a rank, a mesh coordinate, or None for a rank outside the mesh
+_Cuts = tuple[tuple[int, Cut], ...]  # of one tensor dim, each with the index of its mesh dimension
 
 
 @dataclass(frozen=True, init=False)
@@ -48,7 +50,7 @@ class MeshShardingSpec(ShardingSpec):
         indices = _plainest_order(list(dict.fromkeys([*first, *range(mesh.ndim)])), placements)
         vars(self).update(mesh=mesh, placements=placements, order=tuple(mesh.names[index] for index in indices))
 
-    def _cuts(self, shape: Sequence[int]) -> list[list[tuple[int, Cut]]]:
+    def cuts(self, shape: Sequence[int]) -> list[list[tuple[int, Cut]]]:
         """For each tensor dim, the mesh dimensions that cut it, in cutting order."""
         cuts: list[list[tuple[int, Cut]]] = [[] for _ in shape]
         for index in map(self.mesh.index, self.order):
@@ -57,11 +59,12 @@ class MeshShardingSpec(ShardingSpec):
         return cuts
 
     def _coordinate(self, where: Where) -> Sequence[int] | None:
-        if isinstance(where, int):
-            return self.mesh.coordinate(where)
-        if where is not None:
-            self.mesh.check_coordinate(where)
-        return where
+        if where is None:
+            return None
+        if not isinstance(where, Iterable):
+            return self.mesh.coordinate(int(where))
+        self.mesh.check_coordinate(coordinate := tuple(where))
+        return coordinate
 
     def runs(self, shape: Sequence[int], where: Where) -> list[list[range]]:
         """For each tensor dim, the runs of indices that one rank holds, in the order of its local tensor."""
@@ -69,10 +72,13 @@ class MeshShardingSpec(ShardingSpec):
         if coordinate is None:
             return [[] for _ in shape]
         per_dim = []
-        for length, cuts in zip(shape, self._cuts(shape), strict=True):
+        for length, cuts in zip(shape, self.cuts(shape), strict=True):
             runs = [range(length)] if length else []
             for index, cut in cuts:
                 runs = _cut(runs, cut, self.mesh.shape[index], coordinate[index])
+            if any(isinstance(cut, Fused) for _, cut in cuts):
+                # A repeated head must be the same box on each rank that holds it, whatever lies next to it there.
+                runs = _split_at(runs, _edges(length, self.mesh.shape, tuple(cuts)))
             per_dim.append(runs)
         return per_dim
 
@@ -115,7 +121,7 @@ class MeshShardingSpec(ShardingSpec):
         return self.mesh.size
 
     def tiling(self, shape: Shape) -> Grid:
-        per_dim = zip(shape, self._cuts(shape), strict=True)
+        per_dim = zip(shape, self.cuts(shape), strict=True)
         return Grid(tuple(_edges(size, self.mesh.shape, tuple(cuts)) for size, cuts in per_dim))
 
     def as_fsdp2_cuts(self) -> MeshShardingSpec | None:
@@ -139,6 +145,10 @@ class MeshShardingSpec(ShardingSpec):
                 placements[index] = Shard(placement.dim) if isinstance(placement, StridedShard) else placement
         return MeshShardingSpec(self.mesh, placements, [self.mesh.names[i] for o in orders.values() for i in o])
 
+    def reduced(self) -> MeshShardingSpec:
+        """The spec of the value once its partial parts are reduced: they become copies."""
+        return MeshShardingSpec(self.mesh, [Replicate() if p.is_partial() else p for p in self.placements], self.order)
+
     def with_positive_dims(self, shape: Sequence[int]) -> MeshShardingSpec:
         placements = [replace(p, dim=positive_dim(p.dim, shape)) if isinstance(p, Cut) else p for p in self.placements]
         return MeshShardingSpec(self.mesh, placements, self.order)
@@ -159,8 +169,8 @@ class MeshShardingSpec(ShardingSpec):
     def cuts_like(self, other: MeshShardingSpec, shape: Sequence[int]) -> bool:
         """Whether another spec on this mesh gives each rank the same elements of a tensor of this shape."""
         return 0 in shape or all(
-            _holdings(length, self.mesh.shape, tuple(mine)) == _holdings(length, self.mesh.shape, tuple(theirs))
-            for length, mine, theirs in zip(shape, self._cuts(shape), other._cuts(shape), strict=True)
+            _same_holdings(length, self.mesh.shape, tuple(mine), tuple(theirs))
+            for length, mine, theirs in zip(shape, self.cuts(shape), other.cuts(shape), strict=True)
         )
 
     def readings(self, shape: Sequence[int]) -> list[MeshShardingSpec]:
@@ -196,8 +206,12 @@ def _cut(runs: list[range], cut: Cut, ranks: int, rank: int) -> list[range]:
     return kept
 
 
-@lru_cache(maxsize=256)
-def _holdings(length: int, mesh_shape: Shape, cuts: tuple[tuple[int, Cut], ...]) -> dict[Shape, list[range]]:
+def _split_at(runs: list[range], edges: Shape) -> list[range]:
+    spans = (edges[bisect_left(edges, run.start) : bisect_left(edges, run.stop) + 1] for run in runs)
+    return [range(start, stop) for span in spans for start, stop in pairwise(span)]
+
+
+def _holdings(length: int, mesh_shape: Shape, cuts: _Cuts) -> dict[Shape, list[range]]:
     """The runs of one tensor dim, by coordinate. A mesh dimension that does not cut it stays at 0."""
     holdings = {(0,) * len(mesh_shape): [range(length)]}
     for index, cut in cuts:
@@ -210,7 +224,12 @@ def _holdings(length: int, mesh_shape: Shape, cuts: tuple[tuple[int, Cut], ...])
 
 
 @lru_cache(maxsize=256)
-def _edges(length: int, mesh_shape: Shape, cuts: tuple[tuple[int, Cut], ...]) -> Shape:
+def _same_holdings(length: int, mesh_shape: Shape, a: _Cuts, b: _Cuts) -> bool:
+    return a == b or _holdings(length, mesh_shape, a) == _holdings(length, mesh_shape, b)
+
+
+@lru_cache(maxsize=256)
+def _edges(length: int, mesh_shape: Shape, cuts: _Cuts) -> Shape:
     """Every index at which some rank's run starts or stops."""
     holdings = _holdings(length, mesh_shape, cuts).values()
     return tuple(sorted({0, length, *(edge for runs in holdings for run in runs for edge in (run.start, run.stop))}))

@@ -1,9 +1,12 @@
 """What tensor names say: glob patterns, and which optimizer state belongs to which parameter."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from math import prod
 from typing import NamedTuple
+
+from reshard.sharding.box import Shape
 
 
 @lru_cache(maxsize=1024)
@@ -52,3 +55,24 @@ def optimizer_states(names: Iterable[str]) -> dict[str, OptimizerState]:
         return next((name for name in (f"model.{stem}", stem) if name in exact), by_ending.get(stem))
 
     return {name: OptimizerState(match[1], match[2], match[3], parameter(match[2])) for name, match in matches.items()}
+
+
+class Leader(NamedTuple):
+    """The parameter that a layout looks at to place some optimizer state."""
+
+    name: str
+    same_shape: bool  # if not, the state lies on the parameter's ranks but is not cut like it
+
+
+def leaders(shapes: Mapping[str, Shape]) -> dict[str, Leader]:
+    """The leader of each optimizer state. An absent parameter is taken to be as large as its largest state."""
+    states = optimizer_states(shapes)
+    largest: dict[str, Shape] = {}
+    for name, state in states.items():
+        largest[state.stem] = max(
+            largest.get(state.stem, ()), shapes[name], key=lambda shape: (len(shape), prod(shape))
+        )
+    return {
+        name: Leader(parameter or stem, shapes[name] == (shapes[parameter] if parameter else largest[stem]))
+        for name, (_, stem, _, parameter) in states.items()
+    }

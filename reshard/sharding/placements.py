@@ -156,7 +156,8 @@ def parse_placement(text: str) -> Placement:
     try:
         call = ast.parse(text.strip() if "(" in text else f"{text.strip()}()", mode="eval").body
         if isinstance(call, ast.Call) and isinstance(call.func, ast.Name):
-            kind = _SPELLINGS[call.func.id.lower().replace("_", "")]
+            name = call.func.id.lower()
+            kind = StridedShard if name == "_s" else _SPELLINGS[name.replace("_", "")]
             keywords = {"split_factor" if k.arg == "sf" else str(k.arg): value(k.value) for k in call.keywords}
             return kind(*map(value, call.args), **keywords)
     except InvalidError:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from reshard.errors import InvalidError
@@ -46,7 +46,7 @@ class ChunkShardingSpec(ShardingSpec):
     placements: tuple[str, ...]
 
     def __init__(self, dim: int, placements: Iterable[PlacementLike]) -> None:
-        if not isinstance(dim, int):
+        if not isinstance(dim, int) or isinstance(dim, bool):
             raise InvalidError(f"The dim of a ChunkShardingSpec must be a whole number, not {dim!r}.")
         vars(self).update(dim=dim, placements=tuple(map(placement_text, placements)))
         if not self.placements:
@@ -81,9 +81,11 @@ class ListedShards(ShardingSpec):
     """Shards as a checkpoint records them: replicas may repeat a box."""
 
     shards: tuple[ShardMetadata, ...]
+    _local_offsets: tuple[Shape, ...] = field(repr=False)  # equal shards may differ in these, but equal specs may not
 
     def __init__(self, shards: Iterable[ShardMetadata]) -> None:
-        vars(self).update(shards=tuple(shards))
+        shards = tuple(shards)
+        vars(self).update(shards=shards, _local_offsets=tuple(shard.local_offsets for shard in shards))
 
     def split(self, shape: Sequence[int]) -> list[ShardMetadata]:
         return list(self.shards)
@@ -105,6 +107,9 @@ class EnumerableShardingSpec(ListedShards):
     """Any boxes, listed one by one. They must not overlap."""
 
     def __init__(self, shards: Iterable[ShardMetadata]) -> None:
+        shards = tuple(shards)
+        if not all(isinstance(shard, ShardMetadata) for shard in shards):
+            raise InvalidError("An EnumerableShardingSpec takes ShardMetadata. Convert torch's with from_torch.")
         super().__init__(shards)
         if not self.shards:
             raise InvalidError("An EnumerableShardingSpec needs at least one shard.")

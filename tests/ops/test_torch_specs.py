@@ -13,7 +13,7 @@ import reshard
 from reshard import Fused, Mesh, MeshShardingSpec, Partial, Replicate, ReshardError, Shard, ShardMetadata, StridedShard
 from reshard.ops.torch_specs import dtensor_specs, from_torch, to_torch
 from tests.support.ranks import run_ranks
-from tests.support.sharding import as_rank, local_tensor
+from tests.support.sharding import as_rank, local_tensor, numbers
 
 SHARDS = [([0, 0], [3, 8], "rank:0/cpu"), ([3, 0], [5, 8], "rank:1/cuda:1")]
 PAIRS = [
@@ -30,10 +30,6 @@ PAIRS = [
         reshard.EnumerableShardingSpec([ShardMetadata(*shard) for shard in SHARDS]),
     ),
 ]
-
-
-def numbers(*shape):
-    return torch.arange(torch.Size(shape).numel(), dtype=torch.float32).reshape(shape)
 
 
 @pytest.mark.parametrize(("theirs", "ours"), PAIRS, ids=lambda value: type(value).__name__)

@@ -1,0 +1,119 @@
+"""Writing one safetensors file for each rank."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from functools import partial
+from operator import mul
+
+from reshard.checkpoint import objects
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.dtypes import DType
+from reshard.checkpoint.tensor import Tensor
+from reshard.engine.jobs import Slot, Transfer
+from reshard.engine.plan import survey
+from reshard.errors import InvalidError, ReshardError
+from reshard.formats.assets import asset_documents
+from reshard.formats.base import Part, Sink, WriteOptions
+from reshard.formats.ranks.index import ID, INDEX, OBJECTS, RANK, Index, TensorRecord, file_name, sealed
+from reshard.formats.ranks.tensors import LocalView
+from reshard.formats.safetensors import FilePlan, plan_file
+from reshard.sharding.box import Box, Shape, row_major_strides
+from reshard.sharding.layout import MAX_RANKS
+from reshard.sharding.local import LocalTensor, local_tensors
+from reshard.sharding.mesh_spec import MeshShardingSpec
+from reshard.sharding.specs import ListedShards, ShardingSpec
+
+
+def write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
+    """Each name of a tie gets the values, since a rank loads its file with no help from us."""
+    specs = {name: _stored_spec(tensor) for name, tensor in checkpoint.tensors.items()}
+    locals_of = {name: local_tensors(specs[name], tensor.shape) for name, tensor in checkpoint.tensors.items()}
+    world_size = 1 + max((local.rank for held in locals_of.values() for local in held), default=0)
+    if world_size > MAX_RANKS:
+        raise ReshardError(f"The shards name rank {world_size - 1:,}, which is too many files. Give a --mesh.")
+
+    contents: list[dict[str, tuple[Shape, DType]]] = [{} for _ in range(world_size)]
+    for name, held in locals_of.items():
+        for local in held:
+            if name + local.suffix in contents[local.rank]:
+                raise ReshardError(f"A tensor and a shard would both be called {name + local.suffix!r}. Rename one.")
+            contents[local.rank][name + local.suffix] = local.shape, checkpoint.tensors[name].dtype
+
+    shared = sealed(INDEX, _index(checkpoint, specs, world_size))
+    values = sealed(OBJECTS, _encoded_objects(checkpoint)) if checkpoint.objects else {}
+    shared[ID] = _identity(checkpoint, shared[INDEX])
+    plans = {
+        file_name(rank, world_size): plan_file(content, {**shared, RANK: str(rank), **({} if rank else values)})
+        for rank, content in enumerate(contents)
+    }
+    files = list(plans.items())
+    # In the order of the files, in which the widest types come first.
+    names = sorted(checkpoint.tensors, key=lambda name: -checkpoint.tensors[name].dtype.itemsize)
+    return Sink(
+        [transfer for name in names for transfer in _transfers(name, checkpoint.tensors[name], locals_of[name], files)],
+        {key: plan.size for key, plan in files},
+        [Part(key, 0, plan.header) for key, plan in files],
+        documents=partial(asset_documents, checkpoint),
+    )
+
+
+def _stored_spec(tensor: Tensor) -> ShardingSpec:
+    spec = tensor.spec
+    if isinstance(spec, MeshShardingSpec):
+        return spec.reduced()
+    return spec.compact(tensor.shape) if isinstance(spec, ListedShards) else spec
+
+
+def _index(checkpoint: Checkpoint, specs: Mapping[str, ShardingSpec], world_size: int) -> Index:
+    numbers = {spec: number for number, spec in enumerate(dict.fromkeys(specs.values()))}
+    return Index(
+        world_size,
+        {
+            name: TensorRecord(tensor.shape, tensor.dtype.name, numbers[specs[name]], tensor.unpadded_shape)
+            for name, tensor in checkpoint.tensors.items()
+        },
+        [spec.to_json() for spec in numbers],
+        checkpoint.aliases,
+        list(checkpoint.objects),
+        {name: path for name in checkpoint.names if (path := checkpoint.path(name)) != (name,)},
+    )
+
+
+def _encoded_objects(checkpoint: Checkpoint) -> dict[str, object]:
+    encoded = {}
+    for name, read in checkpoint.objects.items():
+        try:
+            encoded[name] = objects.encode(read())
+        except InvalidError as error:
+            raise ReshardError(f"Cannot store the entry {name!r}. {error} Leave it out.") from None
+    return encoded
+
+
+def _identity(checkpoint: Checkpoint, index: str) -> str:
+    """Tells apart the files of two steps of one run. It is not random, so that a resumed run writes the same."""
+    blobs = survey(checkpoint.distinct_tensors.values()).blobs
+    sources = sorted((blob.name.rpartition("/")[2], blob.version) for blob in blobs)
+    return hashlib.sha256(ascii((index, sources)).encode()).hexdigest()[:32]
+
+
+def _transfers(
+    name: str, tensor: Tensor, held: list[LocalTensor], files: list[tuple[str, FilePlan]]
+) -> Iterator[Transfer]:
+    def slot(local: LocalTensor, box: Box, corner: Shape) -> Slot:
+        key, plan = files[local.rank]
+        within = sum(map(mul, corner, row_major_strides(local.shape, tensor.dtype.itemsize)))
+        return Slot(box, key, plan.offsets[name + local.suffix] + within)
+
+    if all(shard.shard_lengths[1:] == local.shape[1:] for local in held for shard in local.shards):
+        # Each box is whole rows of its local tensor, so all ranks are filled from one pass over the source.
+        slots = [slot(local, shard.box, shard.local_offsets) for local in held for shard in local.shards]
+        yield Transfer(name, tensor, slots)
+        return
+    replicas: dict[object, list[LocalTensor]] = {}
+    for local in held:
+        replicas.setdefault(tuple((shard.box, shard.local_offsets) for shard in local.shards), []).append(local)
+    for copies in replicas.values():
+        view = LocalView(tensor, copies[0])
+        yield Transfer(name, view, [slot(local, view.box, view.box.offsets) for local in copies])

@@ -1,0 +1,212 @@
+"""How tensor parallelism cuts the weights of well-known models, by their names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from reshard.errors import InvalidError
+from reshard.sharding.box import Shape, ceil_div
+from reshard.sharding.placements import Cut, Fused, Shard
+
+EMBEDDINGS = {"embed_tokens", "tok_embeddings", "wte", "word_embeddings"}
+HEADS = {"lm_head", "output", "output_layer"}
+TOWER = re.compile(r"(?:^|\.)(vis(?:ion|ual)|audio)\w*\.")  # the part of a multimodal model that is not the text model
+
+# Column-parallel layers are cut along their outputs, row-parallel ones along their inputs.
+_QUERY = {"q_proj", "wq", "q_attn", "q_b_proj", "kv_b_proj", "wq_b", "wkv_b"}
+_KEY_VALUE = {"k_proj", "v_proj", "wk", "wv"}
+_FUSED_ATTENTION = {"qkv_proj", "c_attn"}
+_COLUMN = {"gate_proj", "up_proj", "gate_up_proj", "w1", "w3", "c_fc"} | _QUERY | _KEY_VALUE | _FUSED_ATTENTION
+_ROW = {"o_proj", "wo", "down_proj", "w2", "c_proj"}
+_CONV1D = {"c_attn", "q_attn", "c_fc", "c_proj"}  # GPT-2 stores these as (inputs, outputs)
+_MEGATRON = {"linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"}
+
+_SCALE = re.compile(r"(.+?)(?:_scale_inv|_scale)|(.+\.)scale")
+_USUAL_BLOCK = 128
+
+
+class _Heads(NamedTuple):
+    queries: int
+    keys: int
+
+
+class TensorParallel:
+    """The cuts of one checkpoint on ``ranks`` ranks. ``notes`` collects what the user should be told."""
+
+    def __init__(self, ranks: int, shapes: Mapping[str, Shape], config: Mapping[str, Any] | None) -> None:
+        self._ranks, self._shapes, self._config = ranks, shapes, config or {}
+        self.notes: list[str] = []
+        # nanoGPT and Qwen 1 have GPT-2's names on ordinary linear layers. These two widen their input, and so tell.
+        widening = [s for name, s in shapes.items() if name.endswith(("c_attn.weight", "c_fc.weight")) and len(s) == 2]
+        self._conv1d = all(shape[0] < shape[1] for shape in widening)
+
+    def cut(self, name: str) -> Cut | None:
+        """None for a tensor that each rank has whole."""
+        if weight := self._scaled_weight(name):
+            return self._scale_cut(name, weight)
+        shape = self._shapes[name]
+        *path, last = name.split(".")
+        if last in ("weight", "bias"):
+            if not path:
+                return None
+            *path, module = path
+        else:
+            module = last
+        parent = "".join(f"{part}." for part in path)
+        if module in _MEGATRON and last in ("weight", "bias"):
+            return self._megatron_cut(parent, module, last == "bias", shape)
+        if len(shape) == 3 and "experts" in path[-1:]:
+            return self._stacked_cut(parent, module, shape, name.removeprefix(parent + module))
+        if (last, len(shape)) not in (("weight", 2), ("bias", 1)) or 0 in shape:
+            return None
+
+        outputs = 1 if last == "weight" and module in _CONV1D and self._conv1d else 0
+        if module in EMBEDDINGS | HEADS:
+            return Shard(0)
+        if module in _COLUMN or (module == "w2" and f"{parent}c_proj.weight" in self._shapes):  # Qwen 1's gate
+            return self._column_cut(name, parent, module, outputs)
+        if module in _ROW and last == "weight":
+            inputs = 1 - outputs
+            attends = module in ("o_proj", "wo") or f"{parent}c_attn.weight" in self._shapes
+            heads = self._heads(name) if attends else None
+            return self._head_cut(name, inputs, heads, heads.queries) if heads else Shard(inputs)
+        return None
+
+    def _column_cut(self, name: str, parent: str, module: str, dim: int) -> Cut | None:
+        length = self._shapes[name][dim]
+        if module == "gate_up_proj":
+            return _halves(dim, length)
+        if module in _FUSED_ATTENTION:
+            return self._fused_attention_cut(name, parent, dim)
+        if module in _QUERY | _KEY_VALUE and (heads := self._heads(name)):
+            return self._head_cut(name, dim, heads, heads.queries if module in _QUERY else heads.keys)
+        return Shard(dim)
+
+    def _stacked_cut(self, parent: str, module: str, shape: Shape, suffix: str) -> Cut | None:
+        """Experts as one (experts, outputs, inputs) tensor, or with the last two swapped as in Llama 4."""
+        gate_up, down = (self._shapes.get(f"{parent}{other}{suffix}", ()) for other in ("gate_up_proj", "down_proj"))
+        if f"{parent}gate_up_proj_bias" in self._shapes:  # gpt-oss, whose gate and up columns alternate
+            return None
+        outputs = 2 if len(gate_up) == len(down) == 3 and gate_up[1:] == (down[2], 2 * down[1]) else 1
+        if module == "gate_up_proj":
+            return _halves(outputs, shape[outputs])
+        return Shard(outputs) if module in _COLUMN else Shard(3 - outputs) if module in _ROW else None
+
+    def _megatron_cut(self, parent: str, module: str, is_bias: bool, shape: Shape) -> Cut | None:
+        """Layers and experts may be stacked in front. Q, K and V lie group by group, so a plain cut is right."""
+        outputs = len(shape) - (1 if is_bias else 2)
+        if outputs < 0:
+            return None
+        if module in ("linear_proj", "linear_fc2"):
+            return None if is_bias else Shard(outputs + 1)
+        inner = self._shapes.get(f"{parent}linear_fc2.weight", ())[-1:]
+        gated = module == "linear_fc1" and [shape[outputs]] == [2 * length for length in inner]
+        return _halves(outputs, shape[outputs]) if gated else Shard(outputs)
+
+    def _section(self, name: str) -> Mapping[str, Any]:
+        """The part of the config that describes this tensor."""
+        tower = TOWER.search(name)
+        key = "text_config" if tower is None else "audio_config" if tower[1] == "audio" else "vision_config"
+        section = self._config.get(key)
+        return section if isinstance(section, Mapping) else {} if tower else self._config
+
+    def _heads(self, name: str) -> _Heads | None:
+        config = self._section(name)
+        queries = _count(config, "num_attention_heads", "n_head", "n_heads")
+        if queries is None:
+            return None
+        keys = 1 if config.get("multi_query") is True else _count(config, "num_key_value_heads", "n_kv_heads")
+        heads = _Heads(queries, keys or queries)
+        if self._ranks > heads.keys and (self._ranks % heads.keys or queries % self._ranks):
+            self.notes.append(
+                f"tp={self._ranks} does not divide {queries} query heads and {heads.keys} KV heads. Each rank gets "
+                "whole heads, but not a share that it can compute attention with. To run the model, choose another tp."
+            )
+        return heads
+
+    def _head_cut(self, name: str, dim: int, heads: _Heads, count: int) -> Cut:
+        length = self._shapes[name][dim]
+        if length % count:
+            self.notes.append(
+                f"The config's heads do not fit tensors such as {_generic(name)}, so tp cuts them plainly."
+            )
+            return Shard(dim)
+        # Query heads go with their KV head, which matters where the ranks get different numbers of those.
+        if heads.keys > self._ranks and count % heads.keys == 0:
+            count = heads.keys
+        return Shard(dim) if count % self._ranks == 0 else Fused(dim, [length], length // count)
+
+    def _fused_attention_cut(self, name: str, parent: str, dim: int) -> Cut | None:
+        length, heads = self._shapes[name][dim], self._heads(name)
+        if f"{parent}q_attn.weight" in self._shapes:  # GPT-2's cross attention fuses only K and V
+            return _halves(dim, length, length // (2 * heads.keys) if heads and length % (2 * heads.keys) == 0 else 1)
+        if heads and length % (heads.queries + 2 * heads.keys) == 0:
+            size = length // (heads.queries + 2 * heads.keys)
+            if heads.queries != heads.keys > self._ranks and heads.keys % self._ranks:
+                self.notes.append(
+                    f"tp={self._ranks} does not divide {heads.keys} KV heads, so some query heads of {_generic(name)} "
+                    "lie on another rank than their KV head. To run the model, choose another tp."
+                )
+            return Fused(dim, [heads.queries * size, heads.keys * size, heads.keys * size], size)
+        # The output projection takes in what the queries give, and so tells where they end.
+        out = self._shapes.get(f"{parent}o_proj.weight") or self._shapes.get(f"{parent}c_proj.weight", ())
+        keys, odd = divmod(length - out[1], 2) if len(out) == 2 and out[1] else (0, 0)
+        return Fused(dim, [out[1], keys, keys]) if keys > 0 and not odd else None
+
+    def _scaled_weight(self, name: str) -> str | None:
+        """The weight whose quantisation scales ``name`` holds, such as ``weight`` for ``weight_scale_inv``."""
+        match = _SCALE.fullmatch(name) if "scale" in name else None
+        weight = match and (match[1] or f"{match[2]}weight")
+        return weight if weight in self._shapes else None
+
+    def _scale_cut(self, name: str, weight: str) -> Cut | None:
+        cut, shape, scales = self.cut(weight), self._shapes[weight], self._shapes[name]
+        if cut is None or not (len(scales) == len(shape) or scales == shape[: cut.dim + 1]) or scales[cut.dim] <= 1:
+            return None
+        length, count = shape[cut.dim], scales[cut.dim]
+        block = next((size for size in self._block_sizes(length, count) if ceil_div(length, size) == count), None)
+        if block is None:
+            raise InvalidError(
+                f"Cannot tell which elements of {weight!r} {list(shape)} each scale of {name!r} {list(scales)} is for. "
+                "Add the model's config with --assets-from, or give both a rule in a layout file."
+            )
+        scaled = cut
+        if isinstance(cut, Fused):
+            unit = cut.unit // block if cut.unit % block == 0 else 1
+            scaled = Fused(cut.dim, [ceil_div(size, block) for size in cut.sizes], unit)
+        if not all(_same_elements(cut, scaled, length, block, self._ranks, rank) for rank in range(self._ranks)):
+            raise InvalidError(
+                f"tp={self._ranks} would split a block of {weight!r} {list(shape)}: {name!r} has one scale for each "
+                f"{block} indices of dim {cut.dim}. Choose a tp that deals out its {count} blocks evenly."
+            )
+        return scaled
+
+    def _block_sizes(self, length: int, count: int) -> Sequence[int]:
+        quantization = self._config.get("quantization_config")
+        stated = quantization.get("weight_block_size") if isinstance(quantization, Mapping) else None
+        sizes = [size for size in stated if isinstance(size, int) and size > 0] if isinstance(stated, list) else []
+        return [*sizes, _USUAL_BLOCK, *([length // count] if length % count == 0 else [])]
+
+
+def _same_elements(cut: Cut, scaled: Cut, length: int, block: int, ranks: int, rank: int) -> bool:
+    """Whether a rank's scales are for exactly the part of the weight that it holds."""
+    held = [run for run in cut.runs(length, ranks, rank) if run]
+    if any(edge % block and edge != length for run in held for edge in (run.start, run.stop)):
+        return False
+    blocks = [range(run.start // block, ceil_div(run.stop, block)) for run in held]
+    return blocks == [run for run in scaled.runs(ceil_div(length, block), ranks, rank) if run]
+
+
+def _halves(dim: int, length: int, unit: int = 1) -> Fused | None:
+    return None if length % 2 or not length else Fused(dim, [length // 2] * 2, unit)
+
+
+def _count(config: Mapping[str, Any], *keys: str) -> int | None:
+    return next((value for key in keys if type(value := config.get(key)) is int and value > 0), None)
+
+
+def _generic(name: str) -> str:
+    """One spelling for a tensor of each layer, so that the user is told once."""
+    return re.sub(r"\.\d+\.", ".*.", name)
