@@ -1,0 +1,220 @@
+"""The model files: names and shapes of the parameters, and everything that the optimizer does not own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, partial
+from math import prod
+from operator import index
+from typing import Any, NamedTuple
+
+from reshard.checkpoint.paths import EntryPath, flat_name
+from reshard.checkpoint.pieces import Data
+from reshard.checkpoint.tensor import ShardedTensor, StoredShard, Tensor, check_stored_as
+from reshard.errors import DamagedError, damaged, parsing
+from reshard.formats.deepspeed.entries import FORMAT_NAME, Entries, Entry, entries_of, required_tensor
+from reshard.formats.deepspeed.files import MODEL_FILE, rank_model_file, unsupported
+from reshard.formats.deepspeed.flat import Fragment, Spread, unflattened
+from reshard.formats.pytorch.archive import load_saved
+from reshard.formats.pytorch.entries import as_checkpoint
+from reshard.formats.pytorch.per_rank import united_value
+from reshard.formats.pytorch.tensors import SavedTensor, as_shape, saved_tensor
+from reshard.formats.pytorch.values import entry_value
+from reshard.sharding.box import Shape, ceil_div
+from reshard.sharding.specs import unsharded
+from reshard.storage.folder import Folder
+
+# These say how the checkpoint is stored, so they would be false in any other.
+LAYOUT_KEYS = frozenset(
+    {
+        "module",
+        "buffer_names",
+        "param_shapes",
+        "frozen_param_shapes",
+        "frozen_param_fragments",
+        "shared_params",
+        "sparse_tensor_module_names",
+        "dp_world_size",
+        "mp_world_size",
+        "checkpoint_parallel_dimensions",
+        "universal_checkpoint_info",
+        "ds_version",
+    }
+)
+_NONE_IF_UNUSED = ("optimizer", "lr_scheduler", "data_sampler", "random_ltd")
+_EXPECTED = "a DeepSpeed model file"
+_MAX_RANKS = 1 << 20
+
+
+class _RankState(NamedTuple):
+    """What is kept of one model file. There may be thousands, so their stand-ins for parameters are not."""
+
+    file: str
+    module: dict[EntryPath, Entry]
+    others: dict[EntryPath, Entry]  # step counts, the scheduler, the client's state
+    frozen_fragments: Mapping[str, Any]
+
+
+class ModelFiles:
+    """Stages 1 and 2 save one file, with whole 16-bit parameters. Stage 3 saves one a rank, with empty stand-ins."""
+
+    def __init__(self, folder: Folder, *, per_rank: bool) -> None:
+        self._folder, self._per_rank = folder, per_rank
+        blob = folder.file(rank_model_file(0) if per_rank else MODEL_FILE)
+        self.name, saved = blob.name, load_saved(blob)
+        self._rank = cache(self._load_rank)
+        with parsing(self.name, _EXPECTED):
+            _refuse_unsupported(saved, folder, per_rank=per_rank)
+            self.world_size = index(saved["dp_world_size"])
+            if not 0 < self.world_size <= _MAX_RANKS:
+                raise ValueError(f"it claims {self.world_size} ranks")
+            self.groups = [_shapes(group) for group in saved.get("param_shapes") or ()]
+            self._views = {name: saved_tensor(node) for name, node in saved["module"].items()}
+            self._positions = {name: position for position, name in enumerate(self._views)}
+            self._frozen = _shapes(saved.get("frozen_param_shapes") or {}) if per_rank else {}
+            self._shared = dict(saved.get("shared_params") or ())
+            self._buffers = set(saved.get("buffer_names") or ())
+            self.round_robin = bool(_zero_config(saved).get("round_robin_gradients"))
+            self._first = self._rank_state(saved, self.name)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._views
+
+    def position(self, name: object) -> int:
+        """A parameter's place in the model's state dict. ZeRO may store them in another order."""
+        return self._positions.get(name, len(self._positions))
+
+    def add_to(self, entries: Entries, masters: Mapping[str, Entry], ranks: Sequence[int]) -> None:
+        """Add the model, with ``masters`` for its trained parameters, and the rest of the run's state.
+
+        The files of ``ranks`` are compared, as each has its own copy of the buffers and of the client's state.
+        """
+        with parsing(self.name, _EXPECTED):
+            parameters = {**{name: self._frozen_parameter(name) for name in self._frozen}, **masters}
+            parameters |= {alias: parameters[owner] for alias, owner in self._aliases(parameters).items()}
+        for name, view in self._views.items():
+            if name not in parameters and self._is_stand_in(name, view):
+                parameters[name] = DamagedError(
+                    f"{self.name} names the parameter {name!r}, but ZeRO-3 saved no values for it: it was neither "
+                    "frozen nor in the optimizer. Leave it out with --exclude.",
+                    self.name,
+                )
+        model: dict[EntryPath, Entry] = {("model", name): entry for name, entry in parameters.items()}
+        for path, entry in self._first.module.items():
+            model.setdefault(path, self._agreed(path, entry, ranks))
+        for path in sorted(model, key=lambda path: self.position(path[1])):
+            entries.add(path, model[path])
+        for path, entry in self._first.others.items():
+            entries.add(path, self._agreed(path, entry, ranks))
+
+    def _is_stand_in(self, name: str, view: SavedTensor | None) -> bool:
+        return self._per_rank and view is not None and view.shape == (0,) and name not in self._buffers
+
+    def _aliases(self, parameters: Iterable[str]) -> dict[str, str]:
+        """``shared_params`` misses the second name of a module, which shows as a second view of the same bytes."""
+        owners: dict[SavedTensor | None, list[str]] = {}
+        for name in parameters:
+            owners.setdefault(self._views.get(name), []).append(name)
+        stored = {name for names in owners.values() for name in names}
+        aliases = {
+            name: owners[view][0] for name, view in self._views.items() if view and len(owners.get(view, ())) == 1
+        }
+        for alias, owner in self._shared.items():
+            view = self._views.get(alias)
+            # It is made by comparing addresses, and all empty parameters have the same one.
+            if owner in stored and (self._per_rank or view is None or 0 not in view.shape):
+                aliases[alias] = owner
+        return {alias: owner for alias, owner in aliases.items() if alias not in stored}
+
+    def _load_rank(self, rank: int) -> _RankState:
+        if rank == 0:
+            return self._first
+        blob = self._folder.file(rank_model_file(rank))
+        with parsing(blob.name, _EXPECTED):
+            state = self._rank_state(load_saved(blob), blob.name)
+        steps, first_steps = (rank_state.others.get(("global_steps",)) for rank_state in (state, self._first))
+        if callable(steps) and callable(first_steps) and steps() != first_steps():
+            raise damaged(blob.name, f"is from step {steps()}, but {self.name} is from step {first_steps()}")
+        return state
+
+    def _rank_state(self, saved: Mapping[str, Any], file: str) -> _RankState:
+        module = {name: v for name, v in saved["module"].items() if not self._is_stand_in(name, saved_tensor(v))}
+        rest = {
+            key: value
+            for key, value in saved.items()
+            if key not in LAYOUT_KEYS and (value is not None or key not in _NONE_IF_UNUSED)
+        }
+        config = rest.pop("ds_config", None)
+        others = entries_of(as_checkpoint(rest, FORMAT_NAME, file))
+        if config is not None:  # one entry, not one for each setting
+            others["ds_config",] = partial(entry_value, config, file)
+        module_entries = entries_of(as_checkpoint({"model": module} if module else {}, FORMAT_NAME, file))
+        return _RankState(file, module_entries, others, saved.get("frozen_param_fragments") or {})
+
+    def _agreed(self, path: EntryPath, first: Entry, ranks: Sequence[int]) -> Entry:
+        """Tensors must be the same on all ranks. Other values that differ are kept for each rank."""
+        if len(ranks) == 1 or isinstance(first, DamagedError):
+            return first
+
+        def copy_of(rank: int) -> Any:
+            state = self._rank(rank)
+            entry = state.module.get(path) or state.others.get(path)
+            if isinstance(entry, Tensor) and isinstance(first, Tensor):
+                check_stored_as(state.file, (first.shape, first.dtype), (entry.shape, entry.dtype))
+            elif not (callable(entry) and callable(first)):
+                raise damaged(state.file, f"lacks the entry {flat_name(path)!r} that {self.name} has")
+            return entry
+
+        def locate(rank: int) -> Data:
+            copy: Tensor = copy_of(rank)
+            return next(copy.pieces(copy.box)).data
+
+        if not isinstance(first, Tensor):
+            return lambda: united_value([copy_of(rank) for rank in ranks])
+        copies = [StoredShard(first.box, f"rank {rank}", partial(locate, rank)) for rank in ranks]
+        return ShardedTensor(flat_name(path), first.shape, first.dtype, copies, unsharded(first.shape))
+
+    def _frozen_parameter(self, name: str) -> Entry:
+        """Stage 3 cuts it as it cuts the trained ones, and each rank saves its slice in its model file."""
+        shape, first = self._frozen[name], required_tensor(self._first.frozen_fragments[name])
+        if first.dtype.name == "int8" and (stand_in := self._views.get(name)) and stand_in.dtype is not first.dtype:
+            return DamagedError(
+                f"{self.name} has the frozen parameter {name!r} quantized, without its scales. "
+                "Leave it out with --exclude, and take it from the base model.",
+                self.name,
+            )
+        run = ceil_div(prod(shape), self.world_size)
+
+        def find(fragment: Fragment) -> Data:
+            state = self._rank(fragment.rank)
+            with parsing(state.file, _EXPECTED):
+                saved = required_tensor(state.frozen_fragments[name])
+            check_stored_as(state.file, ((run,), first.dtype), (saved.shape, saved.dtype))
+            return saved.data()
+
+        return unflattened(f"model.{name}", shape, first.dtype, Spread(run), find)
+
+
+def _shapes(shapes: Mapping[str, Any]) -> dict[str, Shape]:
+    return {str(name): as_shape(shape) for name, shape in shapes.items()}
+
+
+def _zero_config(saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The job's config may be saved as a path, and its ZeRO section as a bare ``true``."""
+    match saved.get("ds_config"):
+        case {"zero_optimization": dict() as config}:
+            return config
+    return {}
+
+
+def _refuse_unsupported(saved: Mapping[str, Any], folder: Folder, *, per_rank: bool) -> None:
+    """Also when the files that would show it were not copied along."""
+    degrees = saved.get("checkpoint_parallel_dimensions") or {"tp_degree": saved.get("mp_world_size", 1)}
+    if degrees.get("pp_degree", 1) > 1 or saved["module"] is None:
+        raise unsupported(folder, "with pipeline parallelism")
+    if degrees["tp_degree"] > 1:
+        raise unsupported(folder, "with tensor parallelism")
+    if isinstance(saved.get("num_experts"), list) or saved.get("ds_autoep_layers"):
+        raise unsupported(folder, "with expert parallelism (MoE)")
+    if per_rank and 0 < _zero_config(saved).get("mics_shard_size", 0) < saved["dp_world_size"]:
+        raise unsupported(folder, "with MiCS replica groups")

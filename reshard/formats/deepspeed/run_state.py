@@ -1,0 +1,119 @@
+"""Sorts any checkpoint's entries into what DeepSpeed keeps apart: model, optimizer state, param groups, the rest."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.objects import TensorValue
+from reshard.checkpoint.paths import EntryPath, flat_name
+from reshard.checkpoint.tensor import Tensor
+from reshard.engine.execute import read_array
+from reshard.errors import ReshardError
+from reshard.formats.deepspeed.files import MASTER
+from reshard.sharding.names import OptimizerState, optimizer_states
+from reshard.text import brief, some
+
+_MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict")
+_MASTER_KEYS = ("param", "fp32_param")  # Megatron-Core keeps the masters among the optimizer's state
+_GROUP_SETTING = re.compile(r"(?:(?:.*\.)?[^.]*optim[^.]*\.(?:[^.]+\.)?)?param_groups\.(\d+)\.(.+)")
+_WITHOUT_OPTIMIZER = "or leave the optimizer out with --exclude"
+
+
+@dataclass
+class RunState:
+    """Parameters go by the names that ``named_parameters`` gives them."""
+
+    module: dict[str, Any] = field(default_factory=dict)  # the model's state dict
+    trained: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # master and moments, by their files' names
+    steps: dict[str, int] = field(default_factory=dict)
+    groups: list[dict[str, Any]] = field(default_factory=list)
+    others: dict[EntryPath, Any] = field(default_factory=dict)
+
+
+def run_state(checkpoint: Checkpoint) -> RunState:
+    values: dict[str, Any] = {**checkpoint.tensors, **{name: read() for name, read in checkpoint.objects.items()}}
+    states = optimizer_states(checkpoint.names)
+    states = {name: state for name, state in states.items() if state.parameter or "optim" in state.prefix}
+    prefix = _prefix_of_trained(states, checkpoint) if states else _prefix_of_model(checkpoint)
+    run, groups = RunState(), dict[int, dict[str, Any]]()
+    for name, value in values.items():
+        if state := states.get(name):
+            _add_state(run, name, state, value, values[state.parameter or ""])
+        elif setting := _GROUP_SETTING.fullmatch(name):
+            group = groups.setdefault(int(setting[1]), {})
+            if setting[2] in group:
+                raise ReshardError(
+                    f"{name!r} is of a second optimizer. DeepSpeed has one: leave it out with --exclude."
+                )
+            group[setting[2]] = value
+        elif name.startswith(prefix) and (prefix or isinstance(value, Tensor)):
+            run.module[name.removeprefix(prefix)] = value
+        else:
+            run.others[checkpoint.path(name)] = value
+    if sorted(groups) != list(range(len(groups))):
+        raise ReshardError(
+            f"The param groups {some(sorted(groups))} have gaps, and DeepSpeed goes by their order. Keep all."
+        )
+    run.groups = [groups[number] for number in range(len(groups))]
+    return run
+
+
+def _prefix_of_trained(states: dict[str, OptimizerState], checkpoint: Checkpoint) -> str:
+    """What stands before the optimizer's names for parameters, in the model's."""
+    prefixes, optimizers = {}, {}
+    for name, state in states.items():
+        if state.stem.isdecimal():
+            raise ReshardError(
+                f"{name!r} gives its parameter a number, and DeepSpeed needs its name. Save the optimizer with "
+                f"reshard.save or torch's get_state_dict, {_WITHOUT_OPTIMIZER}."
+            )
+        if state.parameter is None or state.parameter not in checkpoint.tensors:
+            raise ReshardError(f"{name!r} is the state of no parameter here. Include the model, {_WITHOUT_OPTIMIZER}.")
+        prefixes[state.parameter.removesuffix(state.stem)] = state.parameter
+        optimizers[state.prefix.rpartition("state.")[0]] = name
+    for examples, what in ((prefixes, "models"), (optimizers, "optimizers")):
+        if len(examples) > 1:
+            raise ReshardError(
+                f"{some(map(repr, examples.values()), 2)} are of different {what}, and a DeepSpeed checkpoint has "
+                "one. Choose it with --include or --exclude."
+            )
+    return next(iter(prefixes))
+
+
+def _prefix_of_model(checkpoint: Checkpoint) -> str:
+    """Only a key of the nested state counts: Hugging Face's ``model.`` is a part of the parameters' names."""
+    for path in map(checkpoint.path, checkpoint.tensors):
+        if len(path) > 1 and path[-2] in _MODEL_KEYS:
+            return f"{flat_name(path[:-1])}."
+    return ""
+
+
+def _add_state(run: RunState, name: str, state: OptimizerState, value: Any, parameter: Tensor) -> None:
+    key = state.suffix.removeprefix(".") or state.prefix.split(".")[-2]
+    files = run.trained.setdefault(state.stem, {MASTER: parameter})
+    if key == "step":
+        run.steps[state.stem] = whole_number(name, value)
+    elif isinstance(value, Tensor) and value.shape == parameter.shape:
+        files[MASTER if key in _MASTER_KEYS else key] = value
+    elif value is not None:  # SGD without momentum keeps None
+        raise ReshardError(
+            f"{name!r} does not have its parameter's shape, and a universal checkpoint holds no other optimizer "
+            "state. Leave it out with --exclude."
+        )
+
+
+def whole_number(name: str, value: Any) -> int:
+    """A count that may be stored as a number or as a tensor of one element."""
+    number = value.array if isinstance(value, TensorValue) else value
+    if isinstance(value, Tensor) and value.box.numel == 1:
+        number = read_array(name, value)
+    try:
+        number = number.item() if hasattr(number, "item") else number
+        if number == int(number) >= 0:
+            return int(number)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ReshardError(f"{name!r} should count steps, but is {brief(number)}. Leave it out with --exclude.")
