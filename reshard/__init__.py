@@ -1,7 +1,7 @@
 """Take a distributed training checkpoint in any layout and give it back in any other.
 
-Start with ``open``, ``convert`` and ``diff``. Each name is imported on first use, so torch and zarr load only
-for the calls that need them.
+Start with ``open`` and ``convert``, or in a training job with ``save`` and ``load``. Each name is imported on first
+use, so torch and zarr load only for the calls that need them.
 """
 
 from importlib import import_module
@@ -14,7 +14,12 @@ if TYPE_CHECKING:
     from reshard.ops.convert import convert as convert
     from reshard.ops.diff import diff as diff
     from reshard.ops.open import open as open
+    from reshard.ops.redistribute import redistribute as redistribute
+    from reshard.ops.torch_specs import from_torch as from_torch
+    from reshard.ops.torch_specs import to_torch as to_torch
     from reshard.ops.verify import verify as verify
+    from reshard.ops.zarr_store import zarr_store as zarr_store
+    from reshard.sharding.layout import Layout as Layout
     from reshard.sharding.mesh import Mesh as Mesh
     from reshard.sharding.mesh_spec import MeshShardingSpec as MeshShardingSpec
     from reshard.sharding.metadata import DevicePlacementSpec as DevicePlacementSpec
@@ -25,31 +30,42 @@ if TYPE_CHECKING:
     from reshard.sharding.placements import Replicate as Replicate
     from reshard.sharding.placements import Shard as Shard
     from reshard.sharding.placements import StridedShard as StridedShard
+    from reshard.sharding.policy import ShardingPolicy as ShardingPolicy
     from reshard.sharding.specs import ChunkShardingSpec as ChunkShardingSpec
     from reshard.sharding.specs import EnumerableShardingSpec as EnumerableShardingSpec
+    from reshard.training.load import load as load
+    from reshard.training.per_rank import PerRank as PerRank
+    from reshard.training.plugins import StorageReader as StorageReader
+    from reshard.training.plugins import StorageWriter as StorageWriter
+    from reshard.training.runs import latest_checkpoint as latest_checkpoint
+    from reshard.training.runs import prune_checkpoints as prune_checkpoints
+    from reshard.training.save import async_save as async_save
+    from reshard.training.save import save as save
+    from reshard.transforms.recipes.recipe import Recipe as Recipe
 
 _EXPORTS = {
     "errors": "ReshardError ReshardWarning",
     "formats.native.zarr_dtypes": "register_zarr_dtypes",
     "ops.convert": "convert",
     "ops.diff": "diff",
+    "ops.open": "open",
     "ops.redistribute": "redistribute",
+    "ops.torch_specs": "from_torch to_torch",
     "ops.verify": "verify",
     "ops.zarr_store": "zarr_store",
     "sharding.layout": "Layout",
-    "sharding.policy": "ShardingPolicy",
-    "transforms.recipes.recipe": "Recipe",
-    "training.save": "save async_save",
-    "training.load": "load",
-    "training.per_rank": "PerRank",
-    "training.plugins": "StorageReader StorageWriter",
-    "training.runs": "latest_checkpoint prune_checkpoints",
-    "ops.open": "open",
     "sharding.mesh": "Mesh",
     "sharding.mesh_spec": "MeshShardingSpec",
     "sharding.metadata": "DevicePlacementSpec LocalShard ShardMetadata",
     "sharding.placements": "Fused Partial Replicate Shard StridedShard",
+    "sharding.policy": "ShardingPolicy",
     "sharding.specs": "ChunkShardingSpec EnumerableShardingSpec",
+    "training.load": "load",
+    "training.per_rank": "PerRank",
+    "training.plugins": "StorageReader StorageWriter",
+    "training.runs": "latest_checkpoint prune_checkpoints",
+    "training.save": "async_save save",
+    "transforms.recipes.recipe": "Recipe",
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = sorted(_MODULES)

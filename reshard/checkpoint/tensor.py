@@ -60,7 +60,8 @@ class TiledTensor(Tensor):
     def __init__(self, name: str, shape: Shape, dtype: DType) -> None:
         check_shape(name, shape, dtype)
         self.name, self.shape, self.dtype = name, shape, dtype
-        self._located: dict[int, Data] = {}
+        self._located: dict[int, Piece] = {}
+        self._all_pieces: list[Piece] | None = None
 
     @property
     @abstractmethod
@@ -74,15 +75,17 @@ class TiledTensor(Tensor):
         _ = self.tiling
 
     def pieces(self, box: Box) -> Iterator[Piece]:
-        for number, tile_box in self.tiling.under(box):
-            data = self._located.get(number)
-            if data is None:
-                try:
-                    data = self._located.setdefault(number, self.locate(number))
-                except DamagedError as error:
-                    raise DamagedError(f"Cannot read {tile_box} of tensor {self.name!r}: {error}", error.file) from None
-            if piece := Piece(tile_box, data).cropped(box):
-                yield piece
+        if box.lengths != self.shape:
+            return filter(None, (self._piece(*found).cropped(box) for found in self.tiling.under(box)))
+        if self._all_pieces is None:  # a small tensor is asked for whole at each stage of a run
+            self._all_pieces = [self._piece(*found) for found in self.tiling.under(box)]
+        return iter(self._all_pieces)
+
+    def _piece(self, number: int, box: Box) -> Piece:
+        try:
+            return self._located.get(number) or self._located.setdefault(number, Piece(box, self.locate(number)))
+        except DamagedError as error:
+            raise DamagedError(f"Cannot read {box} of tensor {self.name!r}: {error}", error.file) from None
 
 
 class WholeTensor(TiledTensor):

@@ -89,6 +89,10 @@ class Ledger:
 
     def record(self, tensor: str, extent: Extent, offset: int, data: Bytes) -> None:
         """Note that ``data`` was read at ``offset`` of the extent."""
+        if len(data) == extent.size <= extent.block_size:  # a whole small shard
+            if crc32(data.data) != extent.crcs[0]:
+                self.on_mismatch(ChecksumError(tensor, extent, 0))
+            return
         for number, start, length in split_range(offset, len(data), extent.block_size):
             crc: int | None = crc32(data[:length].data)
             data = data[length:]

@@ -71,8 +71,16 @@ class Reader:
         # Buffers are reused: a piece that a faulty view had lost would leave another tensor's bytes in its place.
         if sum(piece.box.numel for piece in pieces) != box.numel:
             raise AssertionError(f"The pieces of {self.name!r} do not cover {box}")
-        for piece in pieces:
-            self._fill(piece.data, piece.box.offsets, out[piece.box.within(box).slices])
+        strides = row_major_strides(box.lengths, out.itemsize)
+        flat = flat_bytes(out) if strides and out.flags.c_contiguous else None
+        for part, data in pieces:
+            whole_rows = part.lengths[1:] == box.lengths[1:]
+            if flat is not None and whole_rows and isinstance(data, Strided) and data.strides == strides:
+                # The usual case, which needs no array arithmetic: one run of bytes on both sides.
+                start = (part.offsets[0] - box.offsets[0]) * data.strides[0]
+                self._read_bytes(data, flat[start : start + part.lengths[0] * data.strides[0]])
+            else:
+                self._fill(data, part.offsets, out[part.within(box).slices])
 
     def _fill(self, data: Data, origin: Shape, out: Array) -> None:
         if isinstance(data, Strided):

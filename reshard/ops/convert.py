@@ -22,7 +22,7 @@ from reshard.ops.target import check_target
 from reshard.ops.team import Progress, current_team
 from reshard.ops.write import Writing
 from reshard.storage.places import PathLike, base_name, local_path, locate, url_of
-from reshard.transforms.place import LayoutLike, MeshLike, place
+from reshard.transforms.place import LayoutLike, MeshLike, place, trim_padding
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,8 @@ def convert(
     checkpoint = apply_reading(source if assets_from is None else _with_assets(source, assets_from), reading)
     if placed:
         checkpoint = place(checkpoint, mesh, layout)
+    elif not format.sharded:
+        checkpoint = trim_padding(checkpoint)
     assert format.write is not None
     sink = format.write(checkpoint, options)
     found = survey(transfer.tensor for transfer in sink.transfers)

@@ -19,7 +19,7 @@ def _describe(data: Data) -> object:
         if isinstance(blob, Rearranged):
             return blob.shape, _describe(blob.source), data.offset, data.strides
         file = blob.name.rpartition("/")[2], blob.version
-        return file, extent.start, extent.crcs[:1], data.offset, data.strides, data.dtype.name
+        return file, extent.start, data.offset, data.strides, data.dtype.name
     if isinstance(data, Mapped):
         return data.dtype.name, _describe(data.source)
     return isinstance(data, Reduced) and data.reduce_op, [_describe(source) for source in data.sources]

@@ -15,6 +15,7 @@ from zlib_ng.zlib_ng import crc32
 from reshard.errors import DamagedError, damaged
 
 Bytes = NDArray[np.uint8]  # flat and contiguous
+MAX_METADATA_BYTES = 2 << 30
 
 
 class Blob(ABC):
@@ -38,8 +39,11 @@ class Blob(ABC):
         """Fill all of ``out``, or raise."""
 
     def read(self, offset: int = 0, size: int | None = None) -> bytes:
+        """For metadata: tensor data goes through the engine."""
         size = self.size - offset if size is None else size
         self.require(offset, size)
+        if size > MAX_METADATA_BYTES:
+            raise damaged(self.name, f"has {size:,} bytes of metadata, which is past the limit of 2 GiB")
         out = np.empty(size, np.uint8)
         self.read_into(offset, out)
         return out.tobytes()
@@ -152,7 +156,7 @@ class Extent:
         return range(number * self.block_size, min((number + 1) * self.block_size, self.size))
 
     def read(self) -> bytes:
-        """All the bytes, checked. For metadata: tensor data goes through the engine."""
+        """All the bytes, checked."""
         data = self.blob.read(self.start, self.size)
         for number, expected in enumerate(self.crcs):
             block = self.block(number)

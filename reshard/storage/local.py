@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from reshard.storage.folder import Folder
 from reshard.storage.posix import Descriptor
 
 MAX_OPEN_FILES = 64  # for each checkpoint; macOS allows a process 256 in all
+_SMALL_READ = 64 << 10
 
 _Opener = Callable[[str, str], Descriptor]
 
@@ -59,6 +61,14 @@ class LocalFile(Blob):
     @property
     def version(self) -> str:
         return self._stat()[1]
+
+    def read(self, offset: int = 0, size: int | None = None) -> bytes:
+        if size is not None and 0 <= size <= _SMALL_READ and offset >= 0:  # a header for each of many shards
+            with suppress(OSError, OverflowError):
+                handle = self._open(self.name, self._stat()[1])
+                if len(data := os.pread(handle.fd, size, offset)) == size > 0:
+                    return data
+        return super().read(offset, size)
 
     def read_into(self, offset: int, out: Bytes) -> None:
         try:

@@ -30,10 +30,11 @@ _renameat2 = _function("renameat2", ctypes.c_int, ctypes.c_char_p, ctypes.c_int,
 class Descriptor:
     """A file descriptor that closes with its last reference, so a cache can drop it while a thread still uses it."""
 
-    __slots__ = ("_errors", "fd")
+    __slots__ = ("_errors", "fd", "unflushed")
 
     def __init__(self, fd: int, errors: list[OSError] | None = None) -> None:
         self.fd, self._errors = fd, errors
+        self.unflushed = 0  # bytes written since write-back was last started
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         try:
@@ -43,10 +44,10 @@ class Descriptor:
                 self._errors.append(error)
 
 
-def start_writeback(fd: int, offset: int, size: int) -> None:
+def start_writeback(fd: int) -> None:
     """Have the disk work while we do, instead of all at the final sync. Errors surface there."""
     if _sync_file_range:
-        _sync_file_range(fd, offset, size, _SYNC_FILE_RANGE_WRITE)
+        _sync_file_range(fd, 0, 0, _SYNC_FILE_RANGE_WRITE)
 
 
 def sync(path: Path) -> None:

@@ -37,7 +37,7 @@ from reshard.text import format_size
 
 PARTIAL_SUFFIX = ".partial"
 _MANY_FILES = 256  # from here on, one sync of the file system beats one for each file
-_WRITEBACK_BYTES = 256 << 10  # smaller writes are left for the kernel to merge
+_WRITEBACK_BYTES = 512 << 10  # small writes gather first, so that the kernel can merge them
 
 
 def work_folder(target: Path) -> Path:
@@ -104,8 +104,10 @@ class LocalWriter(Staging):
             done = 0
             while done < len(view):
                 done += os.pwrite(handle.fd, view[done:], offset + done)
-            if done >= _WRITEBACK_BYTES:
-                posix.start_writeback(handle.fd, offset, done)
+            handle.unflushed += done
+            if handle.unflushed >= _WRITEBACK_BYTES:
+                handle.unflushed = 0
+                posix.start_writeback(handle.fd)
 
     def put(self, key: str, data: bytes) -> None:
         self.write(key, 0, data)
