@@ -1,0 +1,185 @@
+"""The command line, as a user meets it."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.distributed.checkpoint.metadata import MetadataIndex
+
+from tests.support.corpus import checkpoint_of, copy_of, expected_tensors
+from tests.support.tensors import assert_same_tensors
+
+FSDP2 = checkpoint_of("dcp-fsdp2")
+
+
+def test_the_main_job_imports_neither_torch_nor_zarr(tmp_path):
+    commands = [
+        ["inspect", str(FSDP2)],
+        ["convert", str(FSDP2), "step.zarr", "--mesh", "dp=2,tp=4"],
+        "convert step.zarr hf_out --to hf --include model.* --strip-prefix model. --dtype bf16".split(),  # noqa: SIM905
+        ["diff", str(FSDP2), "step.zarr"],
+        ["verify", "step.zarr"],
+    ]
+    script = f"""
+import sys
+from reshard.cli.main import run
+assert [run(command) for command in {commands}] == [0] * 5
+assert not {{"torch", "zarr", "safetensors", "obstore"}} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    model = {
+        n.removeprefix("model."): t.bfloat16() for n, t in expected_tensors("dcp-fsdp2").items() if n[:6] == "model."
+    }
+    assert_same_tensors(load_file(tmp_path / "hf_out/model.safetensors"), model)
+
+
+def test_inspect_json(cli):
+    document = json.loads(cli("inspect", FSDP2, "--json").out)
+    assert document["format"] == "dcp"
+    assert document["objects"]["step"] == 2
+    assert document["tensors"]["model.embed.weight"] == {
+        "shape": [13, 6],
+        "dtype": "float32",
+        "shards": [
+            {"shard_offsets": [4 * rank, 0], "shard_lengths": [rows, 6], "placement": f"rank:{rank}/cpu"}
+            for rank, rows in enumerate([4, 4, 4, 1])
+        ],
+    }
+    whole = json.loads(cli("inspect", checkpoint_of("hf-llama"), "--json").out)["tensors"]["model.norm.weight"]
+    assert whole["shards"] == [{"shard_offsets": [0], "shard_lengths": [16], "placement": None}]
+
+
+def test_inspect_draws_the_shard_map(cli):
+    lines = cli("inspect", checkpoint_of("dcp-fsdp2-tp"), "--tensor", "model.layers.0.down.weight").out.splitlines()
+    start = lines.index("dim 0 down, dim 1 across")
+    assert lines[start + 1 : start + 7] == [
+        "       0:5      5:9",
+        "    ┌────────┬────────┐",
+        "0:4 │ rank 0 │ rank 1 │",
+        "    ├────────┼────────┤",
+        "4:7 │ rank 2 │ rank 3 │",
+        "    └────────┴────────┘",
+    ]
+
+
+@pytest.mark.parametrize("case", ["dcp-zoo", "dcp-sharded-tensor"])
+def test_inspect_shows_any_tensor(case, cli):
+    for name in expected_tensors(case):
+        outcome = cli("inspect", checkpoint_of(case), "--tensor", name)
+        assert (outcome.status, outcome.out.splitlines()[0]) == (0, name)
+
+
+def test_a_map_of_many_shards_fits_the_terminal(tmp_path, cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    save_file({"a.o_proj.weight": torch.zeros(64, 64)}, tmp_path / "in.safetensors")
+    cli("convert", tmp_path / "in.safetensors", tmp_path / "out.zarr", "--mesh", "dp=32,tp=16", "--packed")
+    lines = cli("inspect", tmp_path / "out.zarr", "--tensor", "a.o_proj.weight").out.splitlines()
+    assert max(map(len, lines)) <= 60
+    assert any("rank 511" in line for line in lines)
+
+
+@pytest.mark.parametrize("target", [["out.zarr", "--mesh", "dp=3"], ["out.safetensors"], ["out", "--to", "hf"]])
+def test_a_dry_run_foretells_the_files_and_writes_none(target, tmp_path, cli):
+    command = ["convert", checkpoint_of("hf-llama"), tmp_path / target[0], *target[1:], "--json"]
+    plan = json.loads(cli(*command, "--dry-run").out)
+    assert list(tmp_path.iterdir()) == []
+    assert cli(*command).status == 0
+    sizes = [file.stat().st_size for file in tmp_path.rglob("*") if file.is_file()]
+    assert plan["files"] == len(sizes)
+    assert plan["bytes_to_write"] == pytest.approx(sum(sizes), abs=10)  # the index spells its checksum in decimal
+    assert plan["bytes_to_read"] == sum(tensor.nbytes for tensor in expected_tensors("hf-llama").values())
+
+
+def remove_a_shard_from_the_metadata(source):
+    metadata = pickle.loads((source / ".metadata").read_bytes())
+    chunk = metadata.state_dict_metadata["model.embed.weight"].chunks.pop(1)
+    del metadata.storage_data[MetadataIndex("model.embed.weight", chunk.offsets)]
+    (source / ".metadata").write_bytes(pickle.dumps(metadata))
+
+
+@pytest.mark.parametrize(
+    ("damage", "options", "words"),
+    [
+        (lambda source: (source / "__2_0.distcp").unlink(), [], ["__2_0.distcp is missing", "[8:12, 0:6]"]),
+        (lambda source: os.truncate(source / "__1_0.distcp", 5000), [], ["__1_0.distcp is cut short"]),
+        (remove_a_shard_from_the_metadata, [], ["'model.embed.weight' has a hole", "[4:8, 0:6]"]),
+        (None, ["--mesh", "dp=2,tp"], ["'tp'", "dp=2,tp=4"]),
+        (None, ["--mesh", "dp=0"], ["dp", "1 or more"]),
+        (None, ["--mesh", "dp=2,dp=2"], ["dp twice"]),
+        (None, ["--mesh", "dp=2,tpp=4"], ["'tpp'", "'tp'"]),
+        (None, ["--include", "model.embd.*"], ["matches nothing", "model.embed.weight"]),
+        (None, ["--strip-prefix", "module."], ["module."]),
+        (None, ["--dtype", "int8"], ["int8", "bf16"]),
+        (None, ["--max-memory", "lots"], ["'lots' is not a size"]),
+        (None, ["--max-memory", "4kB"], ["too little"]),
+        (None, ["--to", "onnx"], ["onnx", "safetensors"]),
+        (None, ["--to", "hf", "--mesh", "tp=2"], ["--mesh", "does not apply to hf"]),
+    ],
+)
+def test_a_refusal_is_one_message_and_leaves_nothing(damage, options, words, tmp_path, cli):
+    source = copy_of("dcp-fsdp2", tmp_path)
+    if damage:
+        damage(source)
+    outcome = cli("convert", source, tmp_path / "new/folder/out.zarr", *options)
+    assert (outcome.status, outcome.out, len(outcome.err.splitlines())) == (2, "", 1)
+    assert all(word in outcome.err for word in words), outcome.err
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_text_from_a_checkpoint_stays_text(tmp_path, cli):
+    name = "[bold red]x[/] \x1b[2J\x9b\u202e:smile:"
+    torch.save({name: torch.ones(2), f"{name}!": name}, tmp_path / "in.pt")
+    torch.save({name: torch.zeros(2)}, tmp_path / "other.pt")
+    for command in (
+        ["inspect", tmp_path / "in.pt"],
+        ["inspect", tmp_path / "in.pt", "--tensor", name],
+        ["inspect", tmp_path / "in.pt", "--tensor", "nothing"],
+        ["diff", tmp_path / "in.pt", tmp_path / "other.pt"],
+        ["convert", tmp_path / "in.pt", tmp_path / "out.safetensors"],
+    ):
+        shown = "".join(cli(*command)[1:])
+        assert r"[bold red]x[/] \x1b[2J\x9b\u202e:smile:" in shown
+        assert shown.replace("\n", "").isprintable()
+
+
+def test_paths_as_people_type_them(tmp_path, cli, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "out.zarr").mkdir()
+    assert cli("convert", f"{FSDP2}/", "~/out.zarr/", "--mesh", "dp=2, tp=4", "--dtype", "FP32").status == 0
+    assert cli("diff", FSDP2, tmp_path / "out.zarr").status == 0
+
+
+def test_a_terminal_gets_a_progress_bar(tmp_path):
+    import pty
+
+    main, terminal = pty.openpty()
+    command = [sys.executable, "-m", "reshard", "convert", FSDP2, tmp_path / "out.zarr"]
+    subprocess.run(command, stderr=terminal, check=True, env=os.environ | {"TERM": "xterm", "COLUMNS": "100"})
+    shown = os.read(main, 1 << 16).decode()
+    assert "Converting" in shown
+    assert "0:00:00" in shown
+
+
+def test_a_tensor_far_larger_than_the_budget_converts_within_it(tmp_path):
+    save_file({"a.o_proj.weight": torch.ones(8192, 8192)}, tmp_path / "in.safetensors")
+    save_file({"a.o_proj.weight": torch.ones(8, 8)}, tmp_path / "tiny.safetensors")
+
+    def peak_bytes(*arguments):
+        script = (
+            "import sys; from reshard.cli.main import run; run(sys.argv[1:]); print(open('/proc/self/status').read())"
+        )
+        status = subprocess.run(
+            [sys.executable, "-c", script, *arguments], cwd=tmp_path, capture_output=True, text=True
+        )
+        assert not status.stderr
+        return int(status.stdout.partition("VmHWM:")[2].split()[0]) * 1024
+
+    options = ["--mesh", "tp=4", "--dtype", "bf16", "--max-memory", "16MiB"]
+    baseline = peak_bytes("convert", "tiny.safetensors", "tiny.zarr", *options)
+    assert peak_bytes("convert", "in.safetensors", "out.zarr", *options) - baseline < 16 * 2**20
+    assert peak_bytes("diff", "in.safetensors", "out.zarr", *options[2:]) - baseline < 16 * 2**20

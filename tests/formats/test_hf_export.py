@@ -1,0 +1,128 @@
+"""Hugging Face folders as a target, with transformers as the judge."""
+
+import json
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
+
+import reshard
+from tests.support.corpus import checkpoint_of, copy_of, expected_tensors
+from tests.support.tensors import assert_same_tensors
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def weights_in(folder):
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def load_model(folder):
+    from transformers import AutoModelForCausalLM
+
+    model, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, experts_implementation="eager")
+    assert not any(info.values())
+    return model
+
+
+def logits(folder):
+    with torch.no_grad():
+        return load_model(folder)(torch.tensor([[1, 5, 9, 2, 7]])).logits
+
+
+@pytest.mark.parametrize("case", ["hf-llama", "hf-moe"])
+def test_several_files_with_an_index_give_the_same_logits(case, tmp_path):
+    reshard.convert(checkpoint_of(case), tmp_path / "out", to="hf", max_shard_size="3kB")
+    index = json.loads((tmp_path / "out/model.safetensors.index.json").read_text())
+    for file in (tmp_path / "out").glob("*.safetensors"):
+        tensors = load_file(file)
+        assert {name for name, key in index["weight_map"].items() if key == file.name} == tensors.keys()
+        assert sum(tensor.nbytes for tensor in tensors.values()) <= 3000
+    assert index["metadata"]["total_size"] == sum(tensor.nbytes for tensor in expected_tensors(case).values())
+    assert torch.equal(logits(tmp_path / "out"), logits(checkpoint_of(case)))
+
+
+def test_config_and_tokenizer_survive_a_stop_in_zarr(tmp_path):
+    source = copy_of("hf-llama", tmp_path)
+    (source / "additional_chat_templates").mkdir()
+    added = {
+        "tokenizer.model": b"\0\xff",
+        "chat_template.jinja": b"{{ x }}",
+        "additional_chat_templates/rag.jinja": b"r",
+    }
+    for name, data in {**added, "optimizer.pt": b"not an asset"}.items():
+        (source / name).write_bytes(data)
+    reshard.convert(source, tmp_path / "stop.zarr", mesh="tp=2")
+    reshard.convert(tmp_path / "stop.zarr", tmp_path / "out", to="hf")
+    files = {str(path.relative_to(tmp_path / "out")) for path in (tmp_path / "out").rglob("*") if path.is_file()}
+    assert files == {*added, "config.json", "generation_config.json", "model.safetensors"}
+    for name in files - {"model.safetensors"}:
+        assert (tmp_path / "out" / name).read_bytes() == (source / name).read_bytes()
+
+
+@pytest.fixture
+def trained(tmp_path):
+    """A training checkpoint of a tied model. DCP stores its head and its embedding twice, with no link."""
+    state = load_model(checkpoint_of("hf-llama")).state_dict()
+    dcp.save({"model": state, "step": 3}, checkpoint_id=tmp_path / "step_3")
+    return tmp_path / "step_3", state
+
+
+EXPORT = {"to": "hf", "include": "model.*", "strip_prefix": "model.", "assets_from": checkpoint_of("hf-llama")}
+
+
+def test_export_casts_stores_the_tied_head_once_and_sets_the_config(trained, tmp_path):
+    reshard.convert(trained[0], tmp_path / "out", dtype="bf16", **EXPORT)
+    expected = {name: tensor.bfloat16() for name, tensor in expected_tensors("hf-llama").items()}
+    assert_same_tensors(weights_in(tmp_path / "out"), expected)
+    model = load_model(tmp_path / "out")
+    assert model.dtype is torch.bfloat16
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert reshard.diff(trained[0], tmp_path / "out", include="model.*", strip_prefix="model.", dtype="bf16").equal
+
+
+def test_a_head_that_was_trained_apart_is_not_dropped(trained, tmp_path):
+    state = trained[1] | {"lm_head.weight": trained[1]["lm_head.weight"].clone()}
+    state["lm_head.weight"][30, 2] += 1
+    dcp.save({"model": state}, checkpoint_id=tmp_path / "apart")
+    with pytest.raises(reshard.ReshardError, match=r"differs at \[30, 2\].*tie_word_embeddings"):
+        reshard.convert(tmp_path / "apart", tmp_path / "out", **EXPORT)
+    assert not (tmp_path / "out").exists()
+
+
+def test_what_the_folder_lacks_or_cannot_hold_is_said(trained, tmp_path, cli):
+    outcome = cli("convert", trained[0], tmp_path / "out", "--to", "hf")
+    assert outcome.status == 0
+    assert "cannot hold: step" in outcome.err
+    assert "--assets-from" in outcome.err
+
+
+@pytest.mark.pretrained
+def test_a_real_model_goes_to_zarr_at_tp3_and_back(tmp_path):
+    from huggingface_hub import snapshot_download
+    from transformers import AutoTokenizer
+
+    source = snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    reshard.convert(source, tmp_path / "tp3.zarr", mesh="tp=3")
+    shards = reshard.open(tmp_path / "tp3.zarr")["model.layers.0.self_attn.o_proj.weight"].shards
+    assert [shard.shard_lengths for shard in shards] == [(576, 192)] * 3
+    reshard.convert(tmp_path / "tp3.zarr", tmp_path / "back", to="hf", max_shard_size="100MB")
+
+    def answer(folder):
+        chat = [{"role": "user", "content": "What is a checkpoint?"}]
+        tokens = AutoTokenizer.from_pretrained(folder).apply_chat_template(chat, return_tensors="pt", return_dict=True)
+        with torch.no_grad():
+            return load_model(folder)(**tokens).logits
+
+    assert torch.equal(answer(tmp_path / "back"), answer(source))
+
+
+@pytest.mark.pretrained
+def test_a_model_on_the_hub_is_read_in_place():
+    from huggingface_hub import hf_hub_download
+
+    opened, expected = reshard.open(f"hf://{SMOL}"), load_file(hf_hub_download(SMOL, "model.safetensors"))
+    assert opened.keys() == expected.keys()
+    assert torch.equal(opened["model.embed_tokens.weight"][100:110], expected["model.embed_tokens.weight"][100:110])

@@ -1,0 +1,129 @@
+"""One conversion shared among the workers of torchrun or srun."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import reshard
+from reshard.engine import parcels
+from reshard.ops.launched import launch_of
+from tests.support.s3 import HOST, free_ports
+from tests.support.tensors import assert_same_tensors
+
+TENSORS = {f"{i}.o_proj.weight": torch.arange(i, i + 300 * 500.0).reshape(300, 500) for i in range(4)}
+PARCEL = 100_000
+ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+# The command line with small parcels. Each worker logs what it finishes, and one may be marked to die.
+WORKER = f"""
+import os, pathlib
+from reshard.cli.main import main
+from reshard.engine import parcels
+from reshard.storage.staging import LocalWriter
+
+parcels.MIN_PARCEL_BYTES, note = {PARCEL}, LocalWriter.note
+rank = os.environ.get("RANK") or os.environ["SLURM_PROCID"]
+def logged_note(writer, line):
+    note(writer, line)
+    with open(f"parcels-{{rank}}", "a") as log:
+        log.write("x")
+    if os.path.exists(f"doomed-{{rank}}") and os.path.getsize(f"parcels-{{rank}}") >= 4:
+        os.unlink(f"doomed-{{rank}}")
+        os.kill(os.getpid(), 9)
+LocalWriter.note = logged_note
+main()
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    torch.save(TENSORS, tmp_path / "in.pt")
+    (tmp_path / "worker.py").write_text(WORKER)
+    return tmp_path
+
+
+def run_all(folder, commands):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": folder}
+    processes = [subprocess.Popen(command, env=ENVIRONMENT | more, **pipes) for command, more in commands]
+    try:
+        return [(*process.communicate(timeout=300), process.returncode) for process in processes]
+    finally:
+        for process in processes:
+            process.terminate()
+
+
+def two_nodes(folder, *arguments, restarts=0):
+    [port] = free_ports(1)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--max-restarts={restarts}"]
+    torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint={HOST}:{port}", f"--local-addr={HOST}"]
+    return run_all(folder, [([*torchrun, f"--rdzv-conf=is_host={node == 0}", *arguments], {}) for node in range(2)])
+
+
+def srun(folder, tasks, *arguments):
+    step = {"SLURM_STEP_NUM_TASKS": str(tasks), "SLURM_STEP_NODELIST": HOST, "MASTER_PORT": str(*free_ports(1))}
+    return run_all(
+        folder, [([sys.executable, "worker.py", *arguments], step | {"SLURM_PROCID": str(n)}) for n in range(tasks)]
+    )
+
+
+def parcels_done(folder):
+    return [file.stat().st_size for file in sorted(folder.glob("parcels-*"))]
+
+
+def test_two_torchrun_nodes_give_what_one_process_gives(folder):
+    weight = torch.arange(3000 * 4096, dtype=torch.int32).reshape(3000, 4096)  # several parcels
+    torch.save({"a.o_proj.weight": weight}, folder / "large.pt")
+    results = two_nodes(folder, "-m", "reshard", "convert", "large.pt", "out.zarr", "--mesh", "tp=2")
+    assert [status for _, _, status in results] == [0, 0], results
+    assert "".join(out for out, _, _ in results).count("Wrote out.zarr") == 1
+    assert torch.equal(reshard.open(folder / "out.zarr")["a.o_proj.weight"][...], weight)
+
+
+def test_torchruns_restart_finishes_after_a_worker_is_killed(folder):
+    (folder / "doomed-1").touch()
+    results = two_nodes(folder, "worker.py", "convert", "in.pt", "out", "--to", "dcp", "--mesh", "tp=2", restarts=2)
+    assert [status for _, _, status in results] == [0, 0], results
+    assert "an earlier run had done" in "".join(out for out, _, _ in results)
+    assert sum(parcels_done(folder)) <= 24  # none was done twice
+    assert_same_tensors(reshard.open(folder / "out"), TENSORS)
+
+
+def test_another_number_of_workers_resumes(folder, monkeypatch):
+    (folder / "doomed-2").touch()
+    [(_, error, status), *_] = srun(folder, 3, "convert", "in.pt", "out.safetensors")
+    assert (status, "A worker was lost" in error, "--resume" in error) == (2, True, True)
+    assert parcels_done(folder)[:2] == [8, 8]
+    monkeypatch.setattr(parcels, "MIN_PARCEL_BYTES", PARCEL)
+    assert reshard.convert(folder / "in.pt", folder / "out.safetensors", resume=True).bytes_resumed >= 20 * PARCEL
+    assert_same_tensors(reshard.open(folder / "out.safetensors"), TENSORS)
+
+
+def test_a_checksum_that_spans_workers_is_checked(folder):
+    data = bytearray((folder / "in.pt").read_bytes())
+    data[len(data) // 8] ^= 1
+    (folder / "in.pt").write_bytes(data)
+    (_, error, status), (out, other_error, other_status) = srun(folder, 2, "convert", "in.pt", "out.zarr")
+    assert (status, other_status, out, other_error) == (2, 2, "", "")
+    assert "'0.o_proj.weight' is damaged" in error
+    assert not list(folder.glob("*out.zarr*"))
+    [(out, _, status), _] = srun(folder, 2, "verify", "in.pt", "--json")
+    assert (status, [damage["name"] for damage in json.loads(out)["damage"]]) == (1, ["0.o_proj.weight"])
+
+
+def test_diff_adds_up_what_the_workers_find(folder):
+    torch.save(TENSORS | {"2.o_proj.weight": TENSORS["2.o_proj.weight"] + 1}, folder / "other.pt")
+    [(out, _, status), _] = srun(folder, 2, "diff", "in.pt", "other.pt", "--json")
+    [difference] = json.loads(out)["differences"]
+    assert (status, difference["count"], difference["first_index"]) == (1, 150_000, [0, 0])
+
+
+def test_only_a_launchers_tasks_form_a_team():
+    batch_script = {"SLURM_NTASKS": "8", "SLURM_PROCID": "0", "RANK": "0", "WORLD_SIZE": "8"}
+    step = batch_script | {"SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NODELIST": "gpu[007-009,12],cpu1"}
+    assert launch_of(batch_script) is None
+    assert (launch_of(step).size, launch_of(step).host) == (8, "gpu007")
+    assert launch_of(step | {"RESHARD_ALONE": "1"}) is None

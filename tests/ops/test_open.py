@@ -1,0 +1,95 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import save_file
+
+import reshard
+from reshard.storage.local import LocalFile
+from tests.support.corpus import checkpoint_of, copy_of, expected_tensors
+from tests.support.tensors import assert_same_tensors
+
+bounds = st.none() | st.integers(-9, 9)
+indices = st.builds(slice, bounds, bounds, st.sampled_from([None, 2, -1, -3])) | st.integers(-6, 5)
+
+
+@given(st.lists(indices, max_size=2), st.integers(0, 3))
+def test_indexing_is_numpys(parts, ellipsis_at):
+    index = (*parts[:ellipsis_at], ..., *parts[ellipsis_at:]) if ellipsis_at < 3 else tuple(parts)
+    found = reshard.open(checkpoint_of("dcp-fsdp2"))["model.embed.weight"][index]
+    np.testing.assert_array_equal(found.numpy(), expected_tensors("dcp-fsdp2")["model.embed.weight"].numpy()[index])
+
+
+def test_bad_indices_and_names_are_explained():
+    opened = reshard.open(checkpoint_of("dcp-fsdp2"))
+    weight = opened["model.embed.weight"]
+    assert (weight.shape, weight.dtype) == ((13, 6), torch.float32)
+    for index, error in (((0, 0, 0), IndexError), (13, IndexError), ([1, 2], TypeError), (True, TypeError)):
+        with pytest.raises(error):
+            weight[index]
+    with pytest.raises(KeyError, match=r"Did you mean 'model\.embed\.weight'"):
+        opened["model.embed"]
+    with pytest.raises(reshard.ReshardError, match="no option 'includes'"):
+        reshard.open(checkpoint_of("dcp-fsdp2"), includes="*")
+
+
+def test_a_slice_reads_only_its_checksum_blocks(tmp_path, monkeypatch):
+    weight = torch.arange(1 << 22, dtype=torch.int32).reshape(4096, 1024)
+    save_file({"w": weight}, tmp_path / "in.safetensors")
+    reshard.convert(tmp_path / "in.safetensors", tmp_path / "out.zarr")
+    sizes, read_into = [], LocalFile.read_into
+    monkeypatch.setattr(LocalFile, "read_into", lambda *call: sizes.append(len(call[2])) or read_into(*call))
+    assert torch.equal(reshard.open(tmp_path / "out.zarr")["w"][300:310], weight[300:310])
+    assert sum(sizes) < 1.01 * 2**20
+
+
+@pytest.mark.parametrize("inside", [".metadata", "__2_0.distcp"])
+def test_a_file_inside_stands_for_its_checkpoint(inside):
+    assert_same_tensors(reshard.open(checkpoint_of("dcp-fsdp2") / inside), expected_tensors("dcp-fsdp2"))
+
+
+def test_a_run_folder_stands_for_its_latest_checkpoint(tmp_path):
+    shutil.copytree(checkpoint_of("dcp-hsdp"), tmp_path / "step_900")
+    shutil.copytree(checkpoint_of("dcp-fsdp2"), tmp_path / "step_1000" / "actor")
+    with pytest.warns(reshard.ReshardWarning, match="step_1000"):
+        assert_same_tensors(reshard.open(tmp_path), expected_tensors("dcp-fsdp2"))
+    (tmp_path / "latest").write_text("step_900\r\n")
+    with pytest.warns(reshard.ReshardWarning, match="step_900"):
+        assert_same_tensors(reshard.open(tmp_path), expected_tensors("dcp-hsdp"))
+
+
+@pytest.mark.filterwarnings("ignore::reshard.ReshardWarning")
+def test_a_broken_latest_checkpoint_is_not_passed_over(tmp_path):
+    shutil.copytree(checkpoint_of("dcp-hsdp"), tmp_path / "step_1")
+    shutil.copytree(checkpoint_of("dcp-hsdp"), tmp_path / "step_2", ignore=lambda *_: [".metadata"])
+    with pytest.raises(reshard.ReshardError, match=r"step_2 has no \.metadata"):
+        reshard.open(tmp_path)
+
+
+def test_a_folder_of_several_checkpoints_is_not_guessed_at(tmp_path):
+    copy_of("dcp-hsdp", tmp_path)
+    copy_of("hf-llama", tmp_path)
+    with pytest.raises(reshard.ReshardError, match=r"several checkpoints.*dcp-hsdp.*hf-llama"):
+        reshard.open(tmp_path)
+
+
+@pytest.mark.parametrize("stored_as", ["dcp", "zarr"])
+def test_a_checkpoint_on_the_disks_of_several_nodes(stored_as, tmp_path, cli):
+    whole = tmp_path / "whole"
+    reshard.convert(checkpoint_of("dcp-fsdp2"), whole, to=stored_as)
+    nodes = [tmp_path / f"node{number}" for number in range(3)]
+    for number, file in enumerate(sorted(path for path in whole.rglob("*") if path.is_file())):
+        copy = nodes[number % 3] / file.relative_to(whole)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, copy)
+    assert cli("convert", nodes[0], tmp_path / "part.zarr", "--also", nodes[1]).status == 2
+    assert cli("convert", nodes[0], tmp_path / "out.zarr", "--also", nodes[1], "--also", nodes[2]).status == 0
+    assert_same_tensors(reshard.open(tmp_path / "out.zarr"), expected_tensors("dcp-fsdp2"))
+
+
+def test_folders_of_different_checkpoints_are_not_joined():
+    with pytest.raises(reshard.ReshardError, match="not parts of one checkpoint"):
+        reshard.open(checkpoint_of("dcp-fsdp2"), also=checkpoint_of("dcp-hsdp"))

@@ -1,0 +1,125 @@
+"""Whatever stops a writer, the target is the old checkpoint, the new one, or clearly absent."""
+
+import errno
+import itertools
+import os
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import reshard
+from reshard.engine import parcels
+from reshard.storage import posix, staging
+from tests.support.faults import killed_at, storage_operations
+from tests.support.tensors import assert_same_tensors
+
+pytestmark = pytest.mark.filterwarnings("ignore::reshard.ReshardWarning", "ignore:.*fork")
+OLD = {"a": torch.zeros(4, 6), "gone": torch.zeros(2)}
+NEW = {"a": torch.arange(24.0).reshape(4, 6), "b": torch.tensor(5.0)}
+
+
+def failed_at(code):
+    def run(operation, action):
+        struck = []
+
+        def fail(number, name, arguments):
+            if number == operation:
+                struck.append(name)
+                raise OSError(code, os.strerror(code))
+
+        try:
+            with storage_operations(fail):
+                action()
+        except reshard.ReshardError as error:
+            assert os.strerror(code) in str(error)
+        return bool(struck)
+
+    return run
+
+
+FAULTS = {"kill": killed_at, "ENOSPC": failed_at(errno.ENOSPC), "EIO": failed_at(errno.EIO)}
+
+
+def state_of(target):
+    if not target.exists():
+        with pytest.raises(reshard.ReshardError, match="does not exist"):
+            reshard.open(target)
+        return "absent"
+    assert reshard.verify(target).ok
+    opened = reshard.open(target)
+    assert_same_tensors(opened, OLD if "gone" in opened else NEW)
+    return "old" if "gone" in opened else "new"
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    ("writer", "mode"),
+    [
+        ("zarr", "fresh"),
+        ("dcp", "overwrite"),
+        ("safetensors", "overwrite"),
+        ("safetensors", "overwrite without exchange"),
+        ("save", "overwrite"),
+    ],
+)
+def test_at_every_storage_operation(writer, mode, fault, tmp_path, monkeypatch):
+    monkeypatch.setattr(parcels, "MIN_PARCEL_BYTES", 48)
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # still an operation that can fail, but a quick one
+    if mode == "overwrite without exchange":
+        monkeypatch.setattr(posix, "exchange", lambda *_: False)
+    save_file(OLD, tmp_path / "old.safetensors")
+    save_file(NEW, tmp_path / "new.safetensors")
+    to, overwrite, target = writer.replace("save", "zarr"), mode != "fresh", tmp_path / "run" / "target"
+
+    def write(**options):
+        if writer == "save":
+            reshard.save(NEW, target, overwrite=overwrite)
+        else:
+            mesh = None if to == "safetensors" else "dp=2"
+            reshard.convert(tmp_path / "new.safetensors", target, to=to, mesh=mesh, overwrite=overwrite, **options)
+
+    write()  # so that no module is imported while operations are counted
+    seen = set()
+    for operation in itertools.count(1):
+        shutil.rmtree(target.parent)
+        if overwrite:
+            reshard.convert(tmp_path / "old.safetensors", target, to=to)
+        if not FAULTS[fault](operation, write):
+            break
+        seen.add(state := state_of(target))
+        if state != "new":
+            write(resume=True)
+            assert state_of(target) == "new"
+            assert os.listdir(target.parent) == ["target"]
+    between_two_renames = {"absent"} if (mode, fault) == ("overwrite without exchange", "kill") else set()
+    assert seen == {"old" if overwrite else "absent", "new", *between_two_renames}
+
+
+def test_a_replacement_that_stopped_between_its_renames_is_undone(tmp_path):
+    save_file(OLD, tmp_path / "old.safetensors")
+    (tmp_path / ".out.zarr.partial").mkdir()
+    reshard.convert(tmp_path / "old.safetensors", tmp_path / ".out.zarr.partial/old", to="zarr")
+    with pytest.raises(reshard.ReshardError, match="already exists"):
+        reshard.convert(tmp_path / "old.safetensors", tmp_path / "out.zarr")
+    assert state_of(tmp_path / "out.zarr") == "old"
+
+
+@pytest.mark.parametrize("many_files", [False, True])
+def test_all_is_synced_before_the_rename_and_the_rename_after(many_files, tmp_path, monkeypatch):
+    monkeypatch.setattr(staging, "_MANY_FILES", 1 if many_files else 1000)
+    save_file(NEW, tmp_path / "new.safetensors")
+    log = []
+
+    def note(number, name, arguments):
+        log.append((name, os.fstat(arguments[0]).st_ino if name in ("fsync", "pwrite") else None))
+
+    with storage_operations(note):
+        reshard.convert(tmp_path / "new.safetensors", tmp_path / "out.zarr", mesh="dp=2")
+    rename = log.index(("rename", None))
+    last_write = max(position for position, (name, _) in enumerate(log) if name == "pwrite")
+    inodes = [path.stat().st_ino for path in (tmp_path / "out.zarr", *(tmp_path / "out.zarr").rglob("*"))]
+    expected = {("sync_file_system", None)} if many_files else {("fsync", inode) for inode in inodes}
+    assert expected <= set(log[last_write:rename])
+    assert ("fsync", tmp_path.stat().st_ino) in log[rename:]

@@ -1,0 +1,243 @@
+"""Object stores, against a real S3 server."""
+
+import itertools
+import os
+import random
+import threading
+import uuid
+
+import obstore
+import pytest
+import torch
+import torch.distributed as dist
+import zarr
+from safetensors.torch import load, save_file
+
+import reshard
+from reshard.engine import parcels
+from reshard.storage import upload
+from tests.support import s3
+from tests.support.corpus import checkpoint_of, expected_tensors
+from tests.support.ranks import run_ranks
+from tests.support.tensors import assert_same_tensors
+
+pytestmark = [
+    pytest.mark.skipif(
+        not s3.WEED, reason="needs SeaweedFS: micromamba create -p .venv/seaweedfs -c conda-forge seaweedfs"
+    ),
+    pytest.mark.filterwarnings("ignore::reshard.ReshardWarning"),
+]
+LARGE = {
+    "a.o_proj.weight": torch.arange(1500 * 2048, dtype=torch.int32).reshape(1500, 2048),
+    "a.q_proj.weight": torch.arange(0, -700 * 2048, -1, dtype=torch.int32).reshape(700, 2048),
+    "a.norm.weight": torch.arange(2048.0),
+}
+LARGE_BYTES = sum(tensor.nbytes for tensor in LARGE.values())
+
+
+class Store:
+    """A fresh prefix: reshard reaches it through the proxy, and the test directly."""
+
+    def __init__(self, port, proxy):
+        self.client, self.proxy, self.prefix = s3.client(port), proxy, uuid.uuid4().hex
+
+    def url(self, name):
+        return f"s3://{s3.BUCKET}/{self.prefix}/{name}"
+
+    def upload(self, folder, name):
+        for file in filter(os.path.isfile, folder.rglob("*")):
+            obstore.put(self.client, f"{self.prefix}/{name}/{file.relative_to(folder)}", file)
+        return self.url(name)
+
+    def paths(self):
+        return [found["path"].partition("/")[2] for found in obstore.list(self.client, self.prefix).collect()]
+
+    def get(self, key):
+        return bytes(obstore.get(self.client, f"{self.prefix}/{key}").bytes())
+
+    def download(self, folder):
+        for key in self.paths():
+            (folder / key).parent.mkdir(parents=True, exist_ok=True)
+            (folder / key).write_bytes(self.get(key))
+        return folder
+
+
+@pytest.fixture(scope="module")
+def port(tmp_path_factory):
+    with s3.seaweedfs(tmp_path_factory.mktemp("s3")) as port:
+        yield port
+
+
+@pytest.fixture
+def store(port, monkeypatch):
+    with s3.Proxy(port) as proxy:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            monkeypatch.delenv(name)
+        for name, value in s3.environment(proxy.port).items():
+            monkeypatch.setenv(name, value)
+        yield Store(port, proxy)
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("large")
+    save_file(LARGE, folder / "large.safetensors")
+    reshard.convert(folder / "large.safetensors", folder / "dcp", to="dcp", mesh="dp=4")
+    return folder / "dcp"
+
+
+def test_the_main_job_from_bucket_to_bucket(store, tmp_path, cli):
+    source = store.upload(checkpoint_of("dcp-zoo"), "run/step_1000")
+    assert cli("convert", store.url("run"), store.url("out.zarr/"), "--mesh", "dp=2").status == 0
+    assert cli("diff", source, store.url("out.zarr")).status == 0
+    assert cli("verify", store.url("out.zarr")).status == 0
+    assert cli("convert", store.url("out.zarr"), store.url("out.safetensors")).status == 0
+    assert_same_tensors(reshard.open(store.url("out.safetensors")), expected_tensors("dcp-zoo"))
+    plain = zarr.open_group(store.download(tmp_path) / "out.zarr", mode="r")
+    assert plain["layout.permuted"][...].tolist() == expected_tensors("dcp-zoo")["layout.permuted"].tolist()
+    assert not [key for key in store.paths() if "unfinished" in key]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"to": "safetensors"},
+        {"to": "torch"},
+        {"to": "hf", "max_shard_size": "13MB"},
+        {"to": "zarr", "mesh": "tp=2"},
+        {"to": "zarr", "mesh": "tp=2", "packed": True},
+        {"to": "dcp", "mesh": "dp=2,tp=2"},
+        {"to": "ranks", "mesh": "tp=3", "max_memory": "32MiB"},
+    ],
+    ids=str,
+)
+def test_each_format_uploads_as_it_would_be_on_a_disk(options, store, large, tmp_path):
+    reshard.convert(large, store.url("out"), **options)
+    copy = store.download(tmp_path) / "out"
+    assert_same_tensors(reshard.open(copy), LARGE)
+    assert reshard.verify(copy).ok
+    assert max(sent for _, _, sent, _ in store.proxy.requests) <= upload.MIN_PART_BYTES
+
+
+def test_rows_to_columns_reads_the_source_once(store, large):
+    reshard.convert(store.upload(large, "in"), store.url("out.zarr"), mesh="tp=4")
+    assert LARGE_BYTES <= store.proxy.bytes_read <= 1.1 * LARGE_BYTES
+    assert_same_tensors(reshard.open(store.url("out.zarr")), LARGE)
+
+
+def test_neighbouring_reads_are_merged(store, tmp_path):
+    tensors = {f"t{i}": torch.full((64, 64), float(i)) for i in range(600)}
+    (tmp_path / "in").mkdir()
+    save_file(tensors, tmp_path / "in/model.safetensors")
+    reshard.convert(store.upload(tmp_path / "in", "in"), tmp_path / "out.safetensors")
+    assert_same_tensors(load((tmp_path / "out.safetensors").read_bytes()), tensors)
+    assert len(store.proxy.requests) < 40
+
+
+def test_a_listing_of_several_pages(store):
+    for number in range(1100):
+        obstore.put(store.client, f"{store.prefix}/in/.{number}.log", b"x")
+    assert_same_tensors(reshard.open(store.upload(checkpoint_of("dcp-hsdp"), "in")), expected_tensors("dcp-hsdp"))
+
+
+def test_503s_and_cut_connections_are_retried(store, large):
+    source, generator, faults = store.upload(large, "in"), random.Random(0), []
+
+    def fault(method, path):
+        faults.append(generator.choice(["503", "cut", None, None, None, None]))
+        return faults[-1]
+
+    store.proxy.fault = fault
+    reshard.convert(source, store.url("out.zarr"), mesh="tp=2")
+    assert_same_tensors(reshard.open(store.url("out.zarr")), LARGE)
+    assert {"503", "cut"} <= set(faults)
+
+
+@pytest.mark.parametrize("options", [{"to": "zarr"}, {"to": "hf"}, {"to": "safetensors"}], ids=str)
+def test_an_interrupted_upload_never_opens_and_resumes(options, store, tmp_path, monkeypatch):
+    monkeypatch.setattr(parcels, "MIN_PARCEL_BYTES", 16)
+    monkeypatch.setattr(upload, "LEASE_SECONDS", 0.05)
+    tensors = {"a": torch.arange(8.0), "b": torch.arange(6.0)}
+    save_file(tensors, tmp_path / "in.safetensors")
+    for allowed in itertools.count():
+        writes, target = itertools.count(), store.url(f"out{allowed}")
+
+        def fault(method, path, writes=writes, allowed=allowed):
+            heartbeat = method == "PUT" and path.endswith("lease") and allowed
+            return "403" if method not in ("GET", "HEAD") and not heartbeat and next(writes) >= allowed else None
+
+        store.proxy.fault = fault
+        try:
+            reshard.convert(tmp_path / "in.safetensors", target, **options)
+            break
+        except reshard.ReshardError:
+            store.proxy.fault = lambda *_: None
+        with pytest.raises(reshard.ReshardError, match=r"unfinished|does not exist"):
+            reshard.open(target)
+        reshard.convert(tmp_path / "in.safetensors", target, resume=True, **options)
+        assert_same_tensors(reshard.open(target), tensors)
+    assert allowed > 0
+
+
+def test_resume_keeps_finished_objects(store, large, monkeypatch):
+    monkeypatch.setattr(parcels, "MIN_PARCEL_BYTES", 1 << 20)
+
+    def stop(done, total):
+        if done > 0.7 * total:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        reshard.convert(large, store.url("out.zarr"), progress=stop, max_memory="24MiB")
+    assert "out.zarr/zarr.json" not in store.paths()
+    store.proxy.requests.clear()
+    reshard.convert(large, store.url("out.zarr"), resume=True, max_memory="24MiB")
+    assert sum(sent for _, _, sent, _ in store.proxy.requests) < 0.6 * LARGE_BYTES
+    assert_same_tensors(reshard.open(store.url("out.zarr")), LARGE)
+
+
+def test_two_uploads_to_one_target_cannot_mix(store, monkeypatch):
+    monkeypatch.setattr(upload, "LEASE_SECONDS", 3)
+    tried = threading.Event()
+
+    def second_upload(done, total):
+        if not tried.is_set():
+            tried.set()
+            with pytest.raises(reshard.ReshardError, match="Another process is writing"):
+                reshard.convert(checkpoint_of("hf-moe"), store.url("out.zarr"))
+
+    reshard.convert(checkpoint_of("hf-llama"), store.url("out.zarr"), progress=second_upload)
+    assert_same_tensors(reshard.open(store.url("out.zarr")), expected_tensors("hf-llama"))
+
+
+def test_refusals(store, large, cli, monkeypatch):
+    source = store.upload(checkpoint_of("dcp-hsdp"), "in")
+    obstore.delete(store.client, f"{store.prefix}/in/__1_0.distcp")
+    before = store.paths()
+    for arguments, words in [
+        ([source, store.url("out.zarr")], "__1_0.distcp is missing"),
+        ([store.url("inn"), store.url("out.zarr")], "does not exist. Did you mean 'in'?"),
+        ([large, source, "--to", "zarr"], "already exists"),
+        ([large, source, "--to", "zarr", "--overwrite"], "cannot swap"),
+        ([large, store.url("out.safetensors"), "--max-memory", "8MiB"], "needs 20.0 MiB of memory"),
+        (["s3://no-such-bucket/in", store.url("out.zarr")], "bucket's name"),
+    ]:
+        outcome = cli("convert", *arguments)
+        assert (outcome.status, words in outcome.err, store.paths()) == (2, True, before), outcome.err
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    assert "credentials" in cli("inspect", source).err
+
+
+def save_then_load(environment, url):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    os.environ.update(environment)
+    mesh, weight = init_device_mesh("cpu", (dist.get_world_size(),)), LARGE["a.o_proj.weight"]
+    reshard.save({"w": distribute_tensor(weight, mesh, [Shard(0)]), "step": 7}, url)
+    state = {"w": distribute_tensor(torch.zeros_like(weight), mesh, [Shard(1)]), "step": 0}
+    reshard.load(state, url)
+    return state["step"], torch.equal(state["w"].full_tensor(), weight)
+
+
+def test_save_and_load_from_ranks(store):
+    assert run_ranks(2, save_then_load, s3.environment(store.proxy.port), store.url("step_7")) == [(7, True)] * 2
