@@ -1,0 +1,1 @@
+"""Benchmarks of reshard beside its peers. Run them with scripts/benchmark."""
