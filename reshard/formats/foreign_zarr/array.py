@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from math import prod
@@ -15,14 +15,14 @@ from reshard.checkpoint.pieces import Data, in_memory, stored
 from reshard.checkpoint.tensor import TiledTensor, check_shape
 from reshard.errors import RESTORE, DamagedError, damaged
 from reshard.formats.foreign_zarr.codecs import ZstdDecoder, decode_whole, fill_value
-from reshard.formats.foreign_zarr.decoded import ChunkCache, DecodedChunk, block_size_for
+from reshard.formats.foreign_zarr.decoded import ChunkCache, DecodedChunk, EncodedArray
 from reshard.formats.foreign_zarr.metadata import ArrayLayout, ShardLayout
 from reshard.formats.native.index import MAX_TILES
 from reshard.sharding.box import Shape, ceil_div, row_major_strides
 from reshard.sharding.metadata import ShardMetadata
 from reshard.sharding.specs import ListedShards, ShardingSpec, unsharded
 from reshard.sharding.tiling import Grid
-from reshard.storage.blob import Extent
+from reshard.storage.blob import Bytes, Extent
 from reshard.storage.folder import Folder
 
 _ABSENT = (1 << 64) - 1  # as both offset and size in a shard's index
@@ -61,11 +61,15 @@ class ZarrTensor(TiledTensor):
         check_shape(name, layout.file_shape, layout.dtype)
         self._layout, self._store, self._prefix, self._spec = layout, store, prefix, spec
         self._indexes: dict[tuple[str, int, int], Array] = {}
-        self._counts = tuple(map(ceil_div, layout.shape, layout.chunk_shape))
-        if prod(filter(None, self._counts)) > MAX_TILES:
+        counts = tuple(map(ceil_div, layout.shape, layout.chunk_shape))
+        if prod(filter(None, counts)) > MAX_TILES:
             raise DamagedError(
                 f"Tensor {name!r} in {store.name} has more than {MAX_TILES:,} chunks. Leave it out with --exclude."
             )
+        lengths = map(min, layout.shape, layout.chunk_shape)
+        row_length = next((prod(counts[dim + 1 :]) for dim, length in enumerate(lengths) if length > 1), 1) or 1
+        chunk_size = prod(layout.chunk_shape) * layout.dtype.itemsize
+        self._array = EncodedArray(name, chunk_size, prod(counts), row_length, layout.codecs == ("zstd",), store.cache)
         self.storage = ", ".join(("sharded", *layout.codecs) if layout.sharding else layout.codecs) or None
 
     @cached_property
@@ -97,7 +101,7 @@ class ZarrTensor(TiledTensor):
             if offset + size > encoded.size:
                 raise damaged(encoded.blob.name, "is cut short: its index lists a chunk that lies outside it")
             encoded, shard_shape = Extent(encoded.blob, encoded.start + offset, size), inner
-        return stored(self._decoded(encoded), self.dtype, layout.chunk_shape, strides=self._strides)
+        return stored(self._decoded(number, encoded), self.dtype, layout.chunk_shape, strides=self._strides)
 
     @cached_property
     def _strides(self) -> Shape:
@@ -105,24 +109,19 @@ class ZarrTensor(TiledTensor):
         strides = row_major_strides([self._layout.chunk_shape[dim] for dim in order], self.dtype.itemsize)
         return tuple(stride for _, stride in sorted(zip(order, strides, strict=True)))
 
-    @cached_property
-    def _row_length(self) -> int:
-        """How many chunks a sweep in row-major order has begun before it finishes the first."""
-        lengths = map(min, self.shape, self._layout.chunk_shape)
-        return next((prod(self._counts[dim + 1 :]) for dim, length in enumerate(lengths) if length > 1), 1)
-
-    def _decoded(self, encoded: Extent) -> Extent:
-        layout = self._layout
-        size = prod(layout.chunk_shape) * self.dtype.itemsize
+    def _decoded(self, number: int, encoded: Extent) -> Extent:
+        layout, array = self._layout, self._array
+        size = array.chunk_size
         if not layout.codecs:
             if encoded.size != size:
                 raise damaged(encoded.blob.name, f"has {encoded.size:,} bytes for a chunk that needs {size:,}")
             return encoded
-        chunk = partial(DecodedChunk, encoded, size, row_length=self._row_length, cache=self._store.cache)
-        if layout.codecs == ("zstd",):
-            block_size = min(size, block_size_for(self._row_length))
-            return Extent.whole(chunk(ZstdDecoder(encoded, size, block_size), block_size=block_size))
-        return Extent.whole(chunk(partial(decode_whole, layout, encoded), block_size=size))
+        decode: Callable[[], Iterator[Bytes]]
+        if array.streams:
+            decode = ZstdDecoder(encoded, size, array.block_size)
+        else:
+            decode = partial(decode_whole, layout, encoded)
+        return Extent.whole(DecodedChunk(array, number, encoded.blob, decode))
 
     def _missing(self, key: str, problem: str) -> Data:
         file = f"{self._store.name}/{key}"

@@ -15,7 +15,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from reshard.storage.blob import Blob, Bytes, Extent, split_range
+from reshard.formats.foreign_zarr.spill import Spill
+from reshard.storage.blob import Blob, Bytes, split_range
 
 CACHE_BYTES = 32 << 20
 # These are for a row of chunks together.
@@ -26,10 +27,9 @@ _BLOCK_BYTES = 1 << 20
 _MIN_BLOCK_BYTES = 32 << 10
 _DECODER_BYTES = 3 << 20  # zstd's window and buffers, at its usual levels
 
-
-def block_size_for(row_length: int) -> int:
-    """How many bytes a decoder that streams should give at a time."""
-    return max(_BLOCK_BYTES // row_length, _MIN_BLOCK_BYTES)
+_MAX_STARTS = 2  # of one chunk's decoder; a third writes to a temporary file
+_SPILL_BYTES = 2 << 30
+_MAX_SPILLS = 32
 
 
 @dataclass(slots=True)
@@ -49,31 +49,40 @@ class _Cursor:
         self._unread: OrderedDict[int, _Block] = OrderedDict()
         self._spent: OrderedDict[int, _Block] = OrderedDict()
 
-    def read_into(self, offset: int, out: Bytes) -> None:
+    def read_into(self, offset: int, out: Bytes) -> bool:
+        """False if that would start the chunk once too often."""
+        array = self._chunk.array
         with self._lock:
-            for number, start, length in split_range(offset, len(out), self._chunk.block_size):
+            for number, start, length in split_range(offset, len(out), array.block_size):
                 block = self._unread.get(number) or self._spent.get(number) or self._decode(number)
+                if block is None:
+                    return False
                 out[:length] = block.data[start : start + length]
                 out = out[length:]
                 block.unread -= length
                 if block.unread <= 0 and number in self._unread:
                     self._spent[number] = self._unread.pop(number)
-                    _trim(self._spent, self._chunk.max_spent)
+                    _trim(self._spent, array.max_spent)
+        return True
 
-    def _decode(self, wanted: int) -> _Block:
+    def _decode(self, wanted: int) -> _Block | None:
+        chunk, array = self._chunk, self._chunk.array
         # Taken out while it runs: a decoder that has raised must not be used again.
         decoder, self._decoder = self._decoder, None
         if decoder is None or wanted < self._position:
-            decoder = enumerate(self._chunk.decode())
+            if chunk.starts >= _MAX_STARTS:
+                return None
+            chunk.starts += 1
+            decoder = enumerate(chunk.decode())
         for number, data in decoder:
             block = self._unread[number] = _Block(data, len(data))
             self._unread.move_to_end(number)
-            _trim(self._unread, self._chunk.max_unread)
+            _trim(self._unread, array.max_unread)
             if number == wanted:
                 self._position = number + 1
-                self._decoder = decoder if self._position * self._chunk.block_size < self._chunk.size else None
+                self._decoder = decoder if self._position * array.block_size < chunk.size else None
                 return block
-        raise AssertionError(f"The decoder of {self._chunk.name} stopped early")
+        raise AssertionError(f"The decoder of {chunk.name} stopped early")
 
 
 def _trim(blocks: OrderedDict[int, _Block], limit: int) -> None:
@@ -89,6 +98,7 @@ class ChunkCache:
         self._cursors: OrderedDict[DecodedChunk, _Cursor] = OrderedDict()
         self._footprint = 0
         self._rows: Counter[int] = Counter()  # the chunks, counted by the footprint of a row of them
+        self._spills: OrderedDict[EncodedArray, Spill] = OrderedDict()
 
     def cursor(self, chunk: DecodedChunk) -> _Cursor:
         with self._lock:
@@ -102,34 +112,53 @@ class ChunkCache:
             return cursor
 
     def _count(self, chunk: DecodedChunk, sign: int) -> None:
-        self._footprint += sign * chunk.footprint
-        self._rows += Counter({chunk.footprint * chunk.row_length: sign})
+        self._footprint += sign * chunk.array.chunk_footprint
+        self._rows += Counter({chunk.array.chunk_footprint * chunk.array.row_length: sign})
+
+    def spill(self, array: EncodedArray) -> Spill:
+        with self._lock:
+            spills = self._spills
+            if array not in spills:
+                spills[array] = Spill(array.name, array.chunk_count * array.chunk_size)
+                # Two are always kept, as threads pass from one array to the next.
+                while len(spills) > (2 if sum(s.size for s in spills.values()) > _SPILL_BYTES else _MAX_SPILLS):
+                    spills.popitem(last=False)
+            spills.move_to_end(array)
+            return spills[array]
+
+
+@dataclass(eq=False)
+class EncodedArray:
+    """What the chunks of one array share."""
+
+    name: str
+    chunk_size: int
+    chunk_count: int
+    row_length: int  # how many chunks a sweep in row-major order has begun before it finishes the first
+    streams: bool  # whether a decoder can give a chunk in blocks
+    cache: ChunkCache
+
+    def __post_init__(self) -> None:
+        size, row_length = self.chunk_size, self.row_length
+        self.block_size = min(size, max(_BLOCK_BYTES // row_length, _MIN_BLOCK_BYTES)) if self.streams else size
+        in_blocks = self.block_size < size
+        self.max_unread = max(_UNREAD_BYTES // (row_length * self.block_size), 2)
+        self.max_spent = max(_SPENT_BYTES // (row_length * self.block_size), 2 if in_blocks else 0)
+        held = (self.max_unread + self.max_spent) * self.block_size
+        self.chunk_footprint = min(size, held) + min(size, _DECODER_BYTES) if in_blocks else size
 
 
 class DecodedChunk(Blob):
-    """``decode`` yields all ``size`` bytes in blocks of ``block_size``, or raises."""
+    """``decode`` yields all of the chunk in blocks of the array's ``block_size``, or raises."""
 
-    def __init__(
-        self,
-        encoded: Extent,
-        size: int,
-        decode: Callable[[], Iterator[Bytes]],
-        *,
-        block_size: int,
-        row_length: int,
-        cache: ChunkCache,
-    ) -> None:
-        self.name, self._file, self._size, self._cache = encoded.blob.name, encoded.blob, size, cache
-        self.decode, self.block_size, self.row_length = decode, block_size, row_length
-        streams = size > block_size
-        self.max_unread = max(_UNREAD_BYTES // (row_length * block_size), 2)
-        self.max_spent = max(_SPENT_BYTES // (row_length * block_size), 2 if streams else 0)
-        blocks = (self.max_unread + self.max_spent) * block_size
-        self.footprint = min(size, blocks) + min(size, _DECODER_BYTES) if streams else size
+    def __init__(self, array: EncodedArray, number: int, file: Blob, decode: Callable[[], Iterator[Bytes]]) -> None:
+        self.name, self._file, self._number = file.name, file, number
+        self.array, self.decode = array, decode
+        self.starts = 0
 
     @property
     def size(self) -> int:
-        return self._size
+        return self.array.chunk_size
 
     @property
     def version(self) -> str:
@@ -137,4 +166,8 @@ class DecodedChunk(Blob):
 
     def read_into(self, offset: int, out: Bytes) -> None:
         self.require(offset, len(out))
-        self._cache.cursor(self).read_into(offset, out)
+        cache = self.array.cache
+        while not cache.cursor(self).read_into(offset, out):
+            if cache.spill(self.array).read_into(self._number * self.size, self.decode, offset, out):
+                return
+            self.starts = 0

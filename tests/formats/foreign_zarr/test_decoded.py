@@ -2,20 +2,23 @@
 
 import subprocess
 import sys
+import tempfile
 import tracemalloc
 from collections import Counter
+from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
 import zarr
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 from zarr.codecs import BloscCodec, ZstdCodec
 
 import reshard
 from reshard.formats.foreign_zarr import decoded
-from reshard.storage.blob import Extent, Memory
+from reshard.storage.blob import Memory
 from reshard.storage.local import LocalFile
 from tests.support.tensors import numbered
 
@@ -85,16 +88,33 @@ def test_plain_and_zstd_chunks_need_neither_zarr_nor_torch(tmp_path):
     subprocess.run([sys.executable, "-c", script, tmp_path / "g", tmp_path / "out.safetensors"], check=True)
 
 
-@given(st.lists(st.tuples(st.integers(0, 99), st.integers(1, 30)), max_size=20))
+@pytest.mark.parametrize("room", [True, False])
+@pytest.mark.parametrize("codec", [ZstdCodec(level=1), BloscCodec()])
+def test_a_reader_that_keeps_going_back_gets_a_temporary_file(codec, room, bytes_read, monkeypatch, tmp_path):
+    monkeypatch.setattr(decoded, "CACHE_BYTES", 0)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path if room else tmp_path / "absent"))
+    values = numbered(2048, 1024)
+    zarr.create_array(tmp_path / "w", data=values, chunks=(512, 1024), compressors=codec)
+    tensor = reshard.open(tmp_path / "w")["w"]
+    with nullcontext() if room else pytest.warns(reshard.ReshardWarning, match="Set TMPDIR"):
+        for column in range(0, 1024, 128):
+            assert np.array_equal(tensor.numpy(np.s_[:, column : column + 128]), values[:, column : column + 128])
+    passes = [bytes_read[str(file)] // file.stat().st_size for file in (tmp_path / "w").glob("c/*/*")]
+    assert max(passes) <= 3 if room else max(passes) > 3
+    assert [path.name for path in tmp_path.iterdir()] == ["w"]
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 299_999), st.integers(1, 70_000)), max_size=20))
+@settings(max_examples=40)
 def test_reads_in_any_order(reads):
-    data = np.arange(100, dtype=np.uint8)
-    chunk = decoded.DecodedChunk(
-        Extent.whole(Memory(data)),
-        len(data),
-        lambda: (data[start : start + 7] for start in range(0, 100, 7)),
-        block_size=7,
-        row_length=1 << 30,  # leaves it next to no room
-        cache=decoded.ChunkCache(),
-    )
-    for offset, length in reads:
-        assert chunk.read(offset, min(length, 100 - offset)) == data[offset : offset + length].tobytes()
+    data = np.random.default_rng(0).integers(0, 256, (3, 300_000), np.uint8)
+    # So long a row leaves each chunk next to no room.
+    array = decoded.EncodedArray("w", 300_000, 3, 1 << 30, streams=True, cache=decoded.ChunkCache())
+
+    def blocks(row):
+        return (row[start : start + array.block_size] for start in range(0, len(row), array.block_size))
+
+    chunks = [decoded.DecodedChunk(array, i, Memory(row), partial(blocks, row)) for i, row in enumerate(data)]
+    for number, offset, length in reads:
+        expected = data[number, offset : offset + length].tobytes()
+        assert chunks[number].read(offset, len(expected)) == expected
