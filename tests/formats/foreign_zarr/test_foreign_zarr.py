@@ -84,6 +84,25 @@ def test_encodings(encoding, tmp_path):
     assert same(reshard.open(tmp_path / "w.zarr")["w"].numpy(np.s_[3:6, 5:9, 1]), VALUES[3:6, 5:9, 1])
 
 
+@pytest.mark.parametrize(
+    "codec",
+    [
+        *({"id": name} for name in ("bz2", "gzip", "lz4", "lzma", "zlib", "shuffle")),
+        *({"id": name} for name in ("adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3")),
+        {"id": "astype", "encode_dtype": "<i2", "decode_dtype": "<f4"},
+        {"id": "bitround", "keepbits": 10},
+        {"id": "fixedscaleoffset", "offset": 1, "scale": 1, "dtype": "<f4", "astype": "u1"},
+        {"id": "packbits"},
+        {"id": "quantize", "digits": 1, "dtype": "<f4"},
+    ],
+    ids=lambda codec: codec["id"],
+)
+def test_each_listed_codec(codec, tmp_path):
+    values = VALUES % 3 == 0 if codec["id"] == "packbits" else VALUES.astype(np.float32)
+    write(tmp_path / "w", values, zarr_format=2, filters=[numcodecs.get_codec(codec)], compressors=None)
+    assert same(reshard.open(tmp_path / "w")["w"].numpy(), values)
+
+
 @given(st.data())
 @settings(max_examples=40)
 def test_any_nesting_of_shards_and_transposes(tmp_path_factory, data):
