@@ -18,7 +18,7 @@ from reshard.formats.assets import asset_documents, find_assets
 from reshard.formats.base import Format, Sink, Source, WriteOptions, warn_of_dropped_objects
 from reshard.formats.placeholders import refuse_placeholder
 from reshard.formats.pytorch import save_file
-from reshard.storage.blob import Blob
+from reshard.formats.pytorch.downloads import UNFINISHED_SUFFIXES, finished_file
 from reshard.storage.folder import Folder
 from reshard.text import some
 from reshard.transforms.ties import without_tied_head
@@ -31,7 +31,6 @@ _SINGLE = re.compile(
 )
 _INDEX = re.compile(r"(?P<stem>.+)\.(?P<kind>safetensors|bin)(?P<early>\.[\w-]+)?\.index(?P<variant>\..+)?\.json")
 _NUMBERED = re.compile(r"(?P<stem>.+)-\d{5,}-of-\d{5,}(?:\.[\w-]+)?\.(?P<kind>safetensors|bin)")
-_UNFINISHED = (".aria2", ".crdownload", ".download", ".incomplete", ".part", ".partial")  # what downloaders add
 
 
 class _Index(msgspec.Struct):
@@ -41,12 +40,13 @@ class _Index(msgspec.Struct):
 
 def entry_points(folder: Folder) -> list[re.Match[str]]:
     """The files from which a whole set of weights can be read."""
-    return [match for name in folder.files if (match := _SINGLE.fullmatch(name) or _INDEX.fullmatch(name))]
+    names = (name for name in folder.files if not _NUMBERED.fullmatch(name))
+    return [match for name in names if (match := _SINGLE.fullmatch(name) or _INDEX.fullmatch(name))]
 
 
 def _detect(source: Source) -> bool:
     if source.file in (None, CONFIG):
-        unfinished = (name.rpartition(".")[0] for name in source.folder.files if name.endswith(_UNFINISHED))
+        unfinished = (name.rpartition(".")[0] for name in source.folder.files if name.endswith(UNFINISHED_SUFFIXES))
         names = [*source.folder.files, *unfinished]
     else:
         names = [source.file]
@@ -59,9 +59,9 @@ def _read(source: Source) -> Checkpoint:
     if _INDEX.fullmatch(name):
         checkpoint = _read_indexed(folder, name)
     elif name.endswith(".bin"):
-        checkpoint = save_file.read_file(_finished(folder, name))
+        checkpoint = save_file.read_file(finished_file(folder, name))
     else:
-        checkpoint = Checkpoint(FORMAT.name, "", safetensors.read_lone_file(_finished(folder, name)))
+        checkpoint = Checkpoint(FORMAT.name, "", safetensors.read_lone_file(finished_file(folder, name)))
     return replace(checkpoint, format=FORMAT.name, location=str(folder), assets=find_assets(folder))
 
 
@@ -94,8 +94,8 @@ def _chosen(source: Source) -> str:
 def _refuse_without_entry_point(source: Source) -> NoReturn:
     folder = source.folder
     for name in folder.files:
-        if name.endswith(_UNFINISHED):
-            _finished(folder, name.rpartition(".")[0])
+        if name.endswith(UNFINISHED_SUFFIXES):
+            finished_file(folder, name.rpartition(".")[0])
     part = next(filter(None, map(_NUMBERED.fullmatch, [source.file or "", *folder.files])), None)
     index = f"{part['stem']}.{part['kind']}.index.json" if part else _WEIGHTS
     if index in folder.files:
@@ -103,17 +103,8 @@ def _refuse_without_entry_point(source: Source) -> NoReturn:
     raise damaged(folder.file(index).name, "is missing")
 
 
-def _finished(folder: Folder, key: str) -> Blob:
-    """A downloader may give a file its full size first, so only the file beside it shows that it is not done."""
-    blob = folder.file(key)
-    for sign in (key + suffix for suffix in _UNFINISHED):
-        if sign in folder.files and (key not in folder.files or sign.endswith(".aria2")):
-            raise DamagedError(f"{blob.name} is only half downloaded: {sign} is there. Finish the download.", blob.name)
-    return blob
-
-
 def _index(folder: Folder, name: str) -> _Index:
-    blob = _finished(folder, name)
+    blob = finished_file(folder, name)
     refuse_placeholder(blob)
     with parsing(blob.name, "an index of weights"):
         return msgspec.convert(json.loads(blob.read()), _Index)
@@ -133,11 +124,11 @@ def _read_indexed(folder: Folder, index_name: str) -> Checkpoint:
         blob = folder.file(key)
         try:
             if key.endswith(".safetensors"):
-                content = safetensors.read_whole_tensors(_finished(folder, key))
+                content = safetensors.read_whole_tensors(finished_file(folder, key))
                 written_by_dcp |= content.shard_offsets is not None
                 part = Checkpoint(FORMAT.name, blob.name, content.tensors)
             else:
-                part = save_file.read_file(_finished(folder, key))
+                part = save_file.read_file(finished_file(folder, key))
         except DamagedError as error:
             damage |= {name: DamagedError(f"Cannot read tensor {name!r}: {error}", error.file) for name in names}
             continue

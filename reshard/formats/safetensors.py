@@ -18,6 +18,7 @@ from reshard.engine.jobs import Slot, Transfer
 from reshard.errors import DamagedError, ReshardError, damaged, parsing, warn
 from reshard.formats.base import Format, Part, Sink, Source, WriteOptions, warn_of_dropped_objects
 from reshard.formats.placeholders import refuse_placeholder
+from reshard.formats.pytorch.downloads import finished_file
 from reshard.sharding.box import Shape
 from reshard.storage.blob import Blob, Extent
 
@@ -154,7 +155,7 @@ def _detect(source: Source) -> bool:
 
 def _read(source: Source) -> Checkpoint:
     assert source.file is not None
-    return Checkpoint(FORMAT.name, str(source), read_lone_file(source.folder.file(source.file)))
+    return Checkpoint(FORMAT.name, str(source), read_lone_file(finished_file(source.folder, source.file)))
 
 
 def _write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:

@@ -13,7 +13,7 @@ from functools import cache, partial
 from operator import index
 from typing import Any
 
-from reshard.errors import ReshardError, damaged, parsing
+from reshard.errors import DamagedError, ReshardError, damaged, parsing
 from reshard.formats.placeholders import refuse_placeholder
 from reshard.formats.pytorch.compressed import Decoded, Deflate
 from reshard.formats.pytorch.inert import Global
@@ -83,6 +83,13 @@ class Archive:
                 if size is None:
                     problem = "lacks the end of its zip archive, as if its download or save had been cut short"
                 raise damaged(blob.name, f"{problem} ({error})") from None
+        # zipfile passes over whatever lies before the last archive.
+        if min((entry.header_offset for entry in listing), default=0):
+            raise DamagedError(
+                f"{blob.name} has other bytes before its last zip archive. It is damaged, or is one rank's part of a "
+                "DCP checkpoint: give the folder with its .metadata, or use another copy.",
+                blob.name,
+            )
         self._entries = {entry.filename.partition("/")[2]: entry for entry in listing}
         if len(self._entries) < len(listing):
             raise damaged(blob.name, "has two zip entries of the same name")
@@ -107,7 +114,7 @@ class Archive:
         magic, name_length, extra_length = LOCAL_HEADER.unpack(self.blob.read(header_start, LOCAL_HEADER.size))
         local_name = self.blob.read(header_start + LOCAL_HEADER.size, name_length)
         start = header_start + LOCAL_HEADER.size + name_length + extra_length
-        inside = entry.header_offset >= 0 and start + entry.compress_size <= self.start + self.size
+        inside = start + entry.compress_size <= self.start + self.size
         if magic != ZIP_MAGIC or local_name.partition(b"/")[2] != name.encode() or not inside:
             raise damaged(self.blob.name, f"has a broken header for the zip entry {name!r}")
 

@@ -112,13 +112,24 @@ class _Cursor:
     position: int = 0
 
 
+@dataclass
+class _Skipped:
+    data: Bytes
+    unread: int
+
+    @property
+    def cost(self) -> int:
+        """Counting short runs as longer ones keeps their number, and so the search among them, small."""
+        return max(len(self.data), _STEP // 16)
+
+
 class _Shelf:
     """Keeps decoders and skipped bytes between reads. Past its limits, it forgets the ones left longest."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._cursors: OrderedDict[Decoded, _Cursor] = OrderedDict()
-        self._skipped: OrderedDict[tuple[Decoded, int], Bytes] = OrderedDict()
+        self._skipped: OrderedDict[tuple[Decoded, int], _Skipped] = OrderedDict()
         self._cursor_bytes = self._skipped_bytes = 0
 
     def take_cursor(self, stream: Decoded) -> _Cursor | None:
@@ -134,27 +145,26 @@ class _Shelf:
             while self._cursor_bytes > MAX_DECODER_BYTES:
                 self._cursor_bytes -= self._cursors.popitem(last=False)[1].decoder.memory
 
-    def take_skipped(self, stream: Decoded, offset: int) -> tuple[int, Bytes] | None:
-        """The skipped run that holds the byte at ``offset``, and where it starts."""
+    def take_skipped(self, stream: Decoded, offset: int, size: int) -> Bytes | None:
+        """Up to ``size`` skipped bytes from ``offset`` on, if the first of them is held."""
         with self._lock:
-            for (owner, start), data in self._skipped.items():
-                if owner is stream and start <= offset < start + len(data):
-                    self._skipped_bytes -= _held_size(self._skipped.pop((owner, start)))
-                    return start, data
+            for (owner, start), run in self._skipped.items():
+                if owner is stream and start <= offset < start + len(run.data):
+                    data = run.data[offset - start :][:size]
+                    run.unread -= len(data)
+                    if run.unread <= 0:
+                        self._skipped_bytes -= self._skipped.pop((owner, start)).cost
+                    return data
             return None
 
     def put_skipped(self, stream: Decoded, start: int, data: Bytes) -> None:
         with self._lock:
-            if len(data) and (stream, start) not in self._skipped:
-                self._skipped[stream, start] = data
-                self._skipped_bytes += _held_size(data)
+            if replaced := self._skipped.pop((stream, start), None):
+                self._skipped_bytes -= replaced.cost
+            run = self._skipped[stream, start] = _Skipped(data, len(data))
+            self._skipped_bytes += run.cost
             while self._skipped_bytes > MAX_HELD_BYTES:
-                self._skipped_bytes -= _held_size(self._skipped.popitem(last=False)[1])
-
-
-def _held_size(data: Bytes) -> int:
-    """Counting short runs as longer ones keeps their number, and so the search among them, small."""
-    return max(len(data), 16 << 10)
+                self._skipped_bytes -= self._skipped.popitem(last=False)[1].cost
 
 
 _SHELF = _Shelf()
@@ -179,13 +189,9 @@ class Decoded(Blob):
     def read_into(self, offset: int, out: Bytes) -> None:
         self.require(offset, len(out))
         with self._lock:
-            while len(out) and (skipped := _SHELF.take_skipped(self, offset)):
-                start, data = skipped
-                before, wanted, after = np.split(data, [offset - start, offset - start + len(out)])
-                out[: len(wanted)] = wanted
-                _SHELF.put_skipped(self, start, before.copy())
-                offset, out = offset + len(wanted), out[len(wanted) :]
-                _SHELF.put_skipped(self, offset, after.copy())
+            while len(out) and (held := _SHELF.take_skipped(self, offset, len(out))) is not None:
+                out[: len(held)] = held
+                offset, out = offset + len(held), out[len(held) :]
             if len(out):
                 self._decode(offset, out)
 

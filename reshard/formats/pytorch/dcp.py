@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import re
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from itertools import pairwise
 from operator import index
 from typing import Any
@@ -13,19 +16,19 @@ from typing import Any
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.dtypes import DType, dtype_named
 from reshard.checkpoint.paths import EntryPath, flat_name
-from reshard.checkpoint.tensor import ShardedTensor, StoredShard, Tensor
+from reshard.checkpoint.tensor import MAX_DIMS, ShardedTensor, StoredShard, Tensor
 from reshard.errors import DamagedError, InvalidError, ReshardError, damaged, parsing
 from reshard.formats.assets import find_assets
 from reshard.formats.base import Format, Source
 from reshard.formats.placeholders import refuse_placeholder
 from reshard.formats.pytorch import dcp_write
 from reshard.formats.pytorch.dcp_items import Item, ItemReader, is_in_safetensors
+from reshard.formats.pytorch.dcp_pickle import load_metadata
 from reshard.formats.pytorch.dcp_write import METADATA
 from reshard.formats.pytorch.entries import unsupported
-from reshard.formats.pytorch.inert import global_name
+from reshard.formats.pytorch.inert import Size, global_name
 from reshard.formats.pytorch.per_rank import united_value
 from reshard.formats.pytorch.tensors import as_shape
-from reshard.formats.pytorch.unpickle import load_inert
 from reshard.sharding.box import Box, Shape
 from reshard.storage.blob import Blob
 from reshard.storage.folder import Folder
@@ -48,7 +51,7 @@ class Metadata:
     """One metadata file."""
 
     file: str
-    fields: dict[str, Any]  # of torch's Metadata object, inert: frameworks add their own
+    fields: dict[str, Any]  # the other attributes of torch's Metadata object, inert: frameworks add their own
     tensors: dict[str, TensorEntry] = field(default_factory=dict)
     objects: dict[str, Item] = field(default_factory=dict)
     paths: dict[str, EntryPath] = field(default_factory=dict)
@@ -64,14 +67,27 @@ def read_metadata(folder: Folder, key: str = METADATA) -> Metadata:
             blob.name,
         )
     refuse_placeholder(blob)
-    with parsing(blob.name, _EXPECTED):
-        metadata = Metadata(blob.name, dict(load_inert(blob.read(), blob.name).state))
-        _read_entries(metadata, _items(metadata, folder))
-        _read_paths(metadata)
+    with parsing(blob.name, _EXPECTED), _collector_paused():
+        metadata = Metadata(blob.name, dict(load_metadata(blob.read(), blob.name).state))
+        described = metadata.fields.pop("state_dict_metadata")
+        _read_entries(metadata, described, _items(metadata, folder))
+        _read_paths(metadata, described.keys())
+        described.clear()
     return metadata
 
 
-@lru_cache(maxsize=1 << 16)
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Metadata makes objects by the million, and the collector's passes over them would double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _placement(file_name: str) -> str | None:
     """DCP records no mesh, but it names each file after the rank that wrote it."""
     match = _DATA_FILE.fullmatch(file_name)
@@ -86,49 +102,61 @@ def _contradiction(metadata: Metadata, name: object) -> DamagedError:
 _Items = dict[tuple[str, Shape | None], tuple[Item, str | None]]
 
 
+def _flat(node: Any) -> Any:
+    """``node``, fit to be a key: hashing a nested tuple can take any time."""
+    if type(node) is Size and len(node) <= MAX_DIMS:
+        return node
+    return as_shape(node) if isinstance(node, (tuple, list)) else node
+
+
 def _items(metadata: Metadata, folder: Folder) -> _Items:
+    """The item and the placement for each name and offset."""
+    file_named = cache(lambda path: (folder.file(path), _placement(path)))
     items: _Items = {}
-    for key, info in metadata.fields["storage_data"].items():
-        name, offsets, place = key.state["fqn"], key.state.get("offset"), info.state
-        path, transforms = place["relative_path"], place.get("transform_descriptors") or ()
-        if type(name) is not str or len(transforms) > 8 or not all(type(text) is str for text in transforms):
+    for key, info in metadata.fields.pop("storage_data").items():
+        name, place = key.state["fqn"], info.state
+        blob, placement = file_named(_flat(place["relative_path"]))
+        transforms = place.get("transform_descriptors") or ()
+        if type(name) is not str or (transforms and (len(transforms) > 8 or {*map(type, transforms)} != {str})):
             raise ValueError("a name is no text")
-        item = Item(folder.file(path), index(place["offset"]), index(place["length"]), tuple(transforms))
-        found = item, _placement(path)
-        if items.setdefault((name, None if offsets is None else as_shape(offsets)), found) is not found:
+        offset, length = index(place["offset"]), index(place["length"])
+        if (offset | length) >> 63:
+            raise ValueError("an offset or length is negative, or past 64 bits")
+        found = Item(blob, offset, length, tuple(transforms)), placement
+        if items.setdefault((name, _flat(key.state.get("offset"))), found) is not found:
             raise _contradiction(metadata, name)
     return items
 
 
-def _read_entries(metadata: Metadata, items: _Items) -> None:
-    reader = ItemReader()
-    ranges: dict[Blob, list[tuple[int, int, str]]] = {}
+def _read_entries(metadata: Metadata, described: dict[str, Any], items: _Items) -> None:
+    locate = ItemReader().shard
+    ranges: defaultdict[Blob, list[tuple[int, int, str]]] = defaultdict(list)
+    dtype_of = cache(lambda node: dtype_named(global_name(node)))
+    box_of = cache(lambda offsets, sizes: Box(as_shape(offsets), as_shape(sizes)))
 
-    def take(name: str, offsets: Shape | None) -> tuple[Item, str | None]:
-        if (found := items.pop((name, offsets), None)) is None:
-            raise _contradiction(metadata, name)
-        return found
-
-    for name, entry in metadata.fields["state_dict_metadata"].items():
+    for name, entry in described.items():
+        str.encode(name)  # refuses what is no text, or could not be written again
         if entry.name == "BytesStorageMetadata":
-            item = metadata.objects[name] = take(name, None)[0]
-            ranges.setdefault(item.blob, []).append((item.offset, item.length, name))
+            if (found := items.pop((name, None), None)) is None:
+                raise _contradiction(metadata, name)
+            item = metadata.objects[name] = found[0]
+            ranges[item.blob].append((item.offset, item.length, name))
             continue
         properties = entry.state["properties"].state
         try:
-            dtype = dtype_named(global_name(properties[0] if isinstance(properties, tuple) else properties["dtype"]))
+            dtype = dtype_of(_flat(properties[0] if isinstance(properties, tuple) else properties["dtype"]))
         except InvalidError as error:
             metadata.damage[name] = unsupported(name, error, metadata.file)
             continue
         shards = []
         for chunk in entry.state["chunks"]:
-            box = Box(as_shape(chunk.state["offsets"]), as_shape(chunk.state["sizes"]))
-            if 0 in box.lengths and (name, box.offsets) not in items:
-                continue  # DCP stores one item for empty shards at one offset
-            item, placement = take(name, box.offsets)
-            shards.append(StoredShard(box, placement, partial(reader.shard, name, item, box, dtype)))
+            box = box_of(_flat(chunk.state["offsets"]), _flat(chunk.state["sizes"]))
+            if (found := items.pop((name, box.offsets), None)) is None:
+                raise _contradiction(metadata, name)
+            item, placement = found
+            shards.append(StoredShard(box, placement, partial(locate, name, item, box, dtype)))
             if not is_in_safetensors(item, box, dtype):
-                ranges.setdefault(item.blob, []).append((item.offset, item.length, name))
+                ranges[item.blob].append((item.offset, item.length, name))
         metadata.tensors[name] = TensorEntry(as_shape(entry.state["size"]), dtype, shards)
 
     for name, _ in items:
@@ -141,13 +169,14 @@ def _read_entries(metadata: Metadata, items: _Items) -> None:
                 raise _contradiction(metadata, name)
 
 
-def _read_paths(metadata: Metadata) -> None:
+def _read_paths(metadata: Metadata, names: Iterable[str]) -> None:
     nesting = metadata.fields.get("planner_data")
     if not isinstance(nesting, dict):
         return
-    for name in metadata.fields["state_dict_metadata"]:
+    for name in names:
         if isinstance(path := nesting.get(name), tuple | list):  # a planner may keep anything else there
-            if not all(type(key) in (str, int) for key in path) or flat_name(tuple(path)) != name:
+            sane = {str, int}.issuperset(map(type, path)) and sum(len(str(key)) for key in path) <= len(name)
+            if not sane or flat_name(tuple(path)) != name:
                 raise _contradiction(metadata, name)
             metadata.paths[name] = tuple(path)
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
 from reshard.checkpoint.dtypes import DType
-from reshard.checkpoint.pieces import Data
+from reshard.checkpoint.pieces import Data, Strided, map_leaves
 from reshard.checkpoint.tensor import check_stored_as
 from reshard.errors import ReshardError, damaged, parsing
 from reshard.formats import safetensors
@@ -61,29 +60,36 @@ class Item(NamedTuple):
         return entry_value(self.load(), self.blob.name)
 
 
-class _Template(NamedTuple):
+class _Template:
     """What the archives of all like shards have in common."""
 
-    head: bytes  # everything before the elements, the pickle included
-    tensor: SavedTensor
-    storage_size: int
-    has_checksums: bool
+    def __init__(self, head: bytes, tensor: SavedTensor, storage: Extent, has_checksums: bool) -> None:
+        self.head = head  # everything before the elements, the pickle included
+        self.storage_size = storage.size
+        self.has_checksum = has_checksums and storage.size > 0
+        self._data = tensor.data(storage)
+
+    def data(self, blob: Blob, start: int) -> Data:
+        """The elements of a like shard, whose storage starts at this byte."""
+        crcs = _FollowingCrc(blob, start + self.storage_size) if self.has_checksum else ()
+        extent = Extent(blob, start, self.storage_size, crcs)
+        return map_leaves(self._data, lambda leaf: Strided(extent, leaf.offset, leaf.strides, leaf.dtype))
 
 
 class _FollowingCrc(Sequence[int]):
     """The CRC that follows a zip entry. It is read when the entry has been, which costs a stream no second pass."""
 
+    __slots__ = ("_blob", "_crcs", "_offset")
+
     def __init__(self, blob: Blob, offset: int) -> None:
         self._blob, self._offset = blob, offset
-
-    @cached_property
-    def _crcs(self) -> list[int]:
-        return [_crc_at(self._blob, self._offset)]
+        self._crcs: tuple[int, ...] = ()
 
     def __len__(self) -> int:
         return 1
 
     def __getitem__(self, number: Any) -> Any:
+        self._crcs = self._crcs or (_crc_at(self._blob, self._offset),)
         return self._crcs[number]
 
 
@@ -107,7 +113,7 @@ class ItemReader:
             return self._compressed(item, box.lengths, dtype)
         template = self._templates.get((box.lengths, dtype, length))
         if template and blob.size >= offset + length and blob.read(offset, len(template.head)) == template.head:
-            return _following(template, blob, offset + len(template.head))
+            return template.data(blob, offset + len(template.head))
 
         extent = item.extent
         if is_in_safetensors(item, box, dtype) and blob.read(offset, min(4, blob.size - offset)) != ZIP_MAGIC:
@@ -119,7 +125,7 @@ class ItemReader:
             followed = blob.read(storage.start + storage.size, 4) == DESCRIPTOR_MAGIC
             if followed or not storage.crcs:
                 head = blob.read(offset, storage.start - offset)
-                template = _Template(head, tensor, storage.size, archive.has_checksums)
+                template = _Template(head, tensor, storage, archive.has_checksums)
                 self._templates[box.lengths, dtype, length] = template
         return tensor.data(storage)
 
@@ -130,8 +136,8 @@ class ItemReader:
             start = decode_start(item.extent, Zstd, _MAX_HEAD)
             with parsing(item.blob.name, _EXPECTED):
                 template = self._templates[shape, dtype, None] = _parse_head(start, item, shape, dtype)
-        size = template.storage_size + 8 * template.has_checksums
-        return _following(template, Decoded(item.extent, Zstd, size, skip=len(template.head)), 0)
+        size = template.storage_size + 8 * template.has_checksum
+        return template.data(Decoded(item.extent, Zstd, size, skip=len(template.head)), 0)
 
     def _from_safetensors(self, name: str, item: Item, box: Box, dtype: DType) -> Data:
         key = item.blob, item.offset
@@ -149,12 +155,6 @@ class ItemReader:
 def is_in_safetensors(item: Item, box: Box, dtype: DType) -> bool:
     """The metadata does not name that format. But it then gives each tensor of a file one offset, and its bare size."""
     return item.length == prod(box.lengths) * dtype.itemsize and not item.transforms
-
-
-def _following(template: _Template, blob: Blob, start: int) -> Data:
-    checked = template.has_checksums and template.storage_size
-    crcs = _FollowingCrc(blob, start + template.storage_size) if checked else ()
-    return template.tensor.data(Extent(blob, start, template.storage_size, crcs))
 
 
 def _checked_tensor(node: object, item: Item, shape: Shape, dtype: DType) -> SavedTensor:
@@ -184,4 +184,6 @@ def _parse_head(head: bytes, item: Item, shape: Shape, dtype: DType) -> _Templat
     tensor = _checked_tensor(node, item, shape, dtype)
     if tensor.storage.nbytes > prod(shape) * dtype.itemsize:  # DCP copies such a view before it saves it
         raise damaged(item.blob.name, f"has an item at byte {item.offset:,} that unpacks to more than its tensor")
-    return _Template(head[: _entry_start(head, f"data/{tensor.storage.key}")], tensor, tensor.storage.nbytes, crc != 0)
+    head = head[: _entry_start(head, f"data/{tensor.storage.key}")]
+    storage = Extent.whole(Decoded(item.extent, Zstd, tensor.storage.nbytes, skip=len(head)))
+    return _Template(head, tensor, storage, crc != 0)

@@ -221,6 +221,8 @@ def _shards(
     name: str, shape: Shape, spec: MeshShardingSpec, placements: Sequence[Placement], held: Sequence[_Local]
 ) -> list[StoredShard]:
     partials = [(dim, p.reduce_op, spec.mesh.shape[dim]) for dim, p in enumerate(placements) if isinstance(p, Partial)]
+    if len({"sum" if op == "avg" else op for _, op, _ in partials}) > 1:
+        raise InvalidError(f"Its placements {list(placements)} give another value for each order of reducing.")
     copies: dict[Shape, int] = {}
     groups: dict[tuple[int, Shape], list[_Local]] = {}  # of the ranks whose values are reduced to one
     for local in held:
@@ -240,7 +242,7 @@ def _shards(
 
 
 def _reduced(tensors: Sequence[SavedTensor], partials: Sequence[tuple[int, str, int]], local_offsets: Shape) -> Data:
-    """``tensors`` are in mesh order, and are reduced along one mesh dimension after the other, as DTensor does."""
+    """``tensors`` are in mesh order, and are reduced along one mesh dimension after the other."""
     values = [advanced(tensor.data(), local_offsets) for tensor in tensors]
     for _, reduce_op, size in partials:
         step = len(values) // size

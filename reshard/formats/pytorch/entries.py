@@ -10,12 +10,13 @@ from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.objects import MAX_NESTING
 from reshard.checkpoint.paths import EntryPath, IntKey, flat_name, flatten
 from reshard.checkpoint.tensor import Tensor
-from reshard.errors import DamagedError, InvalidError, ReshardError, parsing
+from reshard.errors import DamagedError, InvalidError, ReshardError, parsing, warn
 from reshard.formats.pytorch.inert import Inert
 from reshard.formats.pytorch.tensors import is_tensor, lazy_tensor, wrapper_subclass
 from reshard.formats.pytorch.values import entry_value, is_tree
 
 MAX_NAME_LENGTH = 4096
+_MAX_MODULES = 1 << 19
 _DISTRIBUTED = ("DTensor", "ShardedTensor")
 
 
@@ -37,6 +38,9 @@ def entry_nodes(root: Any, file: str) -> Iterator[tuple[EntryPath, Any]]:
     """The entries of a saved value. One that is no container is a single entry, ``tensor`` or ``value``."""
     if isinstance(root, Inert) and root.dict_items:  # a dict of the trainer's own class
         root = dict(root.dict_items)
+    elif _is_module(root):
+        warn(f"{file} holds a whole {root.name}. Reading its parameters and buffers, under their state_dict names.")
+        root = _module_state(root)
     elif type(root) is tuple:
         root = list(root)
     elif not isinstance(root, Mapping | list):
@@ -49,9 +53,31 @@ def entry_nodes(root: Any, file: str) -> Iterator[tuple[EntryPath, Any]]:
     if isinstance(root, Mapping) and not all(type(key) in (str, int) for key in root):
         raise ReshardError(f"{file} has keys that are neither text nor integers, and give no names. Save it with such.")
     for path, node in flatten(root, _is_any_tensor):
-        if len(flat_name(path)) > MAX_NAME_LENGTH:
-            raise ReshardError(f"{file} has an entry whose name is past the limit of {MAX_NAME_LENGTH} characters.")
+        if len(flat_name(path).encode()) > MAX_NAME_LENGTH:
+            raise ReshardError(f"{file} has an entry whose name is past the limit of {MAX_NAME_LENGTH} bytes.")
         yield path, node
+
+
+def _is_module(node: object) -> bool:
+    return isinstance(node, Inert) and isinstance(node.state, dict) and {"_parameters", "_modules"} <= node.state.keys()
+
+
+def _module_state(root: Inert) -> dict[str, Any]:
+    """What ``state_dict`` gives for a module that has no hooks of its own."""
+    state: dict[str, Any] = {}
+    pending = [("", root)]
+    for _ in range(_MAX_MODULES):
+        prefix, module = pending.pop()
+        own = {**module.state["_parameters"], **module.state["_buffers"]}
+        transient = module.state.get("_non_persistent_buffers_set", ())
+        state |= {prefix + name: node for name, node in own.items() if node is not None and name not in transient}
+        children = reversed(module.state["_modules"].items())
+        pending += [(f"{prefix}{name}.", child) for name, child in children if child is not None]
+        if not pending:
+            return state
+        if len(pending[-1][0]) > MAX_NAME_LENGTH or len(state) + len(pending) > _MAX_MODULES:
+            break
+    raise ValueError("a module holds itself, or more modules than any model")
 
 
 def _is_any_tensor(node: object) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Global:
     """A class, function or constant that a pickle names. It is never imported."""
 
@@ -21,6 +21,9 @@ class Global:
     def instance(self, state: Any) -> Inert:
         """An object of this class, as pickle makes one by default. ``state`` is usually the dict of its attributes."""
         return Inert(self, (), False, state)
+
+    def __setstate__(self, state: object) -> None:
+        raise TypeError("a pickle may not change a global")
 
 
 class Inert:

@@ -7,6 +7,7 @@ from reshard.errors import warn
 from reshard.formats.base import Format, Sink, Source, WriteOptions
 from reshard.formats.pytorch.archive import is_saved_file, load_saved
 from reshard.formats.pytorch.archive_writer import ArchiveWriter
+from reshard.formats.pytorch.downloads import finished_file
 from reshard.formats.pytorch.entries import OneRankError, as_checkpoint, nested
 from reshard.formats.pytorch.for_torch import is_weights_only, values_for_all_ranks, with_implied_head
 from reshard.formats.pytorch.rank_set import read_lone_file
@@ -24,12 +25,14 @@ def read_file(blob: Blob) -> Checkpoint:
 
 
 def _detect(source: Source) -> bool:
-    return source.file is not None and is_saved_file(source.folder.file(source.file))
+    if source.file is None:
+        return False
+    return source.file.endswith((".pt", ".pth", ".ckpt")) or is_saved_file(source.folder.file(source.file))
 
 
 def _read(source: Source) -> Checkpoint:
     assert source.file is not None
-    return read_file(source.folder.file(source.file))
+    return read_file(finished_file(source.folder, source.file))
 
 
 def _write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:

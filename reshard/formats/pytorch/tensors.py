@@ -135,9 +135,10 @@ def lazy_tensor(node: object, name: str) -> Tensor | None:
 
 
 def as_shape(values: Any) -> Shape:
-    if len(values) > MAX_DIMS:
-        raise ValueError(f"a tensor has more than {MAX_DIMS} dims")
-    return tuple(map(index, values))
+    shape = tuple(map(index, values[: MAX_DIMS + 1]))
+    if len(shape) > MAX_DIMS or any(number.bit_length() > 63 for number in shape):
+        raise ValueError(f"a tensor has more than {MAX_DIMS} dims, or a size past 64 bits")
+    return shape
 
 
 def storage_kind(numel: int, dtype: DType) -> tuple[Global, int]:

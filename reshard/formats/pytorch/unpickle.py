@@ -20,6 +20,7 @@ from reshard.storage.blob import Blob
 from reshard.text import format_size
 
 MAX_UNBOUNDED_BYTES = 256 << 20  # of a pickle, or of compressed metadata, whose length is not recorded
+_CUT_SHORT = "is cut short: it ends inside a pickle"
 _MAX_KEY_DEPTH = 32
 _MAX_NAME_LENGTH = 1024
 _INT32, _UINT32, _DOUBLE = struct.Struct("<i"), struct.Struct("<I"), struct.Struct(">d")
@@ -30,7 +31,10 @@ Resolve = Callable[[Any], object]  # from a persistent id to what stands for it
 def load_inert(data: bytes, file: str = "The file", resolve: Resolve = PersistentId) -> Any:
     """A pickle as plain containers and inert nodes. Raises ``DamagedError`` if it is malformed."""
     with parsing(file, "a whole pickle"):
-        return _Machine(data, resolve).run()
+        try:
+            return _Machine(data, resolve).run()
+        except EOFError:
+            raise damaged(file, _CUT_SHORT) from None
 
 
 def load_inert_at(blob: Blob, start: int, resolve: Resolve = PersistentId) -> tuple[Any, int]:
@@ -43,7 +47,7 @@ def load_inert_at(blob: Blob, start: int, resolve: Resolve = PersistentId) -> tu
                 return machine.run(), start + machine.position
             except EOFError:
                 if start + wanted >= blob.size:
-                    raise damaged(blob.name, "is cut short: it ends inside a pickle") from None
+                    raise damaged(blob.name, _CUT_SHORT) from None
             wanted *= 4
     raise damaged(blob.name, f"has a pickle that does not end within {format_size(MAX_UNBOUNDED_BYTES)}")
 
@@ -165,7 +169,7 @@ class _Machine:
                     position = self.position
         except (IndexError, struct.error):
             if position + 4 > len(data):
-                raise EOFError("it ends too early") from None
+                raise EOFError from None
             raise
 
     def _step(self, op: int) -> None:
@@ -193,9 +197,9 @@ class _Machine:
             case Op.SETITEM:
                 self._set_items(self._pop(2))
             case Op.GLOBAL:
-                stack.append(_global(self._line(), self._line()))
+                stack.append(checked_global(self._line(), self._line()))
             case Op.STACK_GLOBAL:
-                stack.append(_global(*self._pop(2)))
+                stack.append(checked_global(*self._pop(2)))
             case Op.PROTO | Op.FRAME:
                 self._take(1 if op == Op.PROTO else 8)
             case Op.EMPTY_SET:
@@ -227,7 +231,7 @@ class _Machine:
     def _take(self, size: int) -> bytes:
         start, self.position = self.position, self.position + size
         if self.position > len(self.data):
-            raise EOFError("it ends too early")
+            raise EOFError
         return self.data[start : self.position]
 
     def _line(self) -> str:
@@ -308,7 +312,7 @@ class _Machine:
             case ("builtins", "complex"), [float(real), float(imaginary)]:
                 return complex(real, imaginary)
             case ("builtins", "getattr"), [Global(module, outer), str(name)]:  # how protocol 2 names a nested class
-                return _global(module, f"{outer}.{name}")
+                return checked_global(module, f"{outer}.{name}")
         return _made(maker, args, True)
 
 
@@ -318,7 +322,7 @@ def _made(maker: object, args: object, called: bool) -> Inert:
     return Inert(maker, args, called)
 
 
-def _global(module: str, name: str) -> Global:
+def checked_global(module: str, name: str) -> Global:
     if len(module) + len(name) > _MAX_NAME_LENGTH or not str.isprintable(module + name):
         raise ValueError("it names a global that cannot exist")
     return Global("builtins" if module == "__builtin__" else module, name)

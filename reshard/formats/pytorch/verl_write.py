@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from reshard.checkpoint.checkpoint import Checkpoint
@@ -19,12 +19,16 @@ from reshard.formats.pytorch.dtensor_nodes import DTensorNodes, current_form
 from reshard.formats.pytorch.entries import nested
 from reshard.formats.pytorch.for_torch import with_implied_head
 from reshard.formats.pytorch.rank_set import EXTRA_STATE, MODEL, OPTIMIZER
+from reshard.formats.ranks.tensors import LocalView
+from reshard.sharding.box import Shape
+from reshard.sharding.local import LocalTensor
 from reshard.sharding.mesh import Mesh
 from reshard.sharding.mesh_spec import MeshShardingSpec
 from reshard.sharding.names import optimizer_states
 from reshard.sharding.placements import Fused, Placement
+from reshard.sharding.specs import ShardingSpec
 from reshard.text import some
-from reshard.transforms.views import SameShape, concat, narrow
+from reshard.transforms.views import SameShape
 
 ASSET_FOLDER = "huggingface"
 _COPYING = ("replicate", "dp_replicate", "ddp")
@@ -139,7 +143,8 @@ def _buffers(checkpoint: Checkpoint) -> set[str]:
 
 def _dtensors(checkpoint: Checkpoint, paths: Mapping[str, EntryPath]) -> dict[str, _DTensor]:
     """The tensors that become DTensors. Each rank gets the others whole."""
-    buffers, leaders = _buffers(checkpoint), _parameters_by_position(checkpoint, paths)
+    buffers = _buffers(checkpoint)
+    leaders = _parameters_by_position(checkpoint, paths, buffers)
     dtensors = {}
     for name, tensor in checkpoint.tensors.items():
         spec, was_dtensor = checkpoint.tensors[leaders.get(name, name)].spec, _was_dtensor(tensor)
@@ -150,9 +155,11 @@ def _dtensors(checkpoint: Checkpoint, paths: Mapping[str, EntryPath]) -> dict[st
     return {name: dtensor for name, dtensor in dtensors.items() if dtensor.placements}
 
 
-def _parameters_by_position(checkpoint: Checkpoint, paths: Mapping[str, EntryPath]) -> dict[str, str]:
+def _parameters_by_position(
+    checkpoint: Checkpoint, paths: Mapping[str, EntryPath], buffers: set[str]
+) -> dict[str, str]:
     """The parameter whose spec each optimizer state takes, where the state has a number and not its name."""
-    tensors, buffers = checkpoint.distinct_tensors, _buffers(checkpoint)
+    tensors = checkpoint.distinct_tensors
     parameters = [name for name in tensors if paths[name][0] == MODEL and name not in buffers]
     positions: dict[str, int] = {}
     for name, tensor in tensors.items():
@@ -160,18 +167,18 @@ def _parameters_by_position(checkpoint: Checkpoint, paths: Mapping[str, EntryPat
             case ("optim", "state", IntKey(position), _) if tensor.shape:
                 positions[name] = position
 
-    def alike(name: str, parameter: str) -> bool:
-        return tensors[name].shape == tensors[parameter].shape
-
     # The optimizer numbers its parameters in the model's order if it has one group, and all of them.
     one_group = not any(path[:3] == (OPTIMIZER, "param_groups", 1) for path in paths.values())
     in_order = one_group and set(positions.values()) == set(range(len(parameters)))
-    if in_order and all(alike(name, parameters[at]) for name, at in positions.items()):
+    if in_order and all(tensors[name].shape == tensors[parameters[at]].shape for name, at in positions.items()):
         return {name: parameters[at] for name, at in positions.items()}
 
+    by_shape: dict[Shape, dict[ShardingSpec, str]] = {}
+    for name in parameters:
+        by_shape.setdefault(tensors[name].shape, {})[tensors[name].spec] = name
     leaders = {}
     for name in positions:
-        specs = {tensors[parameter].spec: parameter for parameter in parameters if alike(name, parameter)}
+        specs = by_shape.get(tensors[name].shape, {})
         if len(specs) > 1:
             raise ReshardError(
                 f"{name!r} has a number and not its parameter's name, and could belong to any of "
@@ -201,13 +208,7 @@ def _local(tensor: Tensor, spec: MeshShardingSpec, rank: int) -> object:
     shards = spec.local_shards(tensor.shape, rank)
     if len(shards) == 1:
         return TensorPart(tensor, shards[0].box)
-    for dim, runs in enumerate(spec.runs(tensor.shape, rank)):
-        tensor = _joined(tensor, dim, runs)
-    return tensor
-
-
-def _joined(tensor: Tensor, dim: int, runs: Sequence[range]) -> Tensor:
-    return concat([narrow(tensor, dim, run.start, len(run)) for run in runs], dim)
+    return LocalView(tensor, LocalTensor(rank, spec.compute_local_shape(tensor.shape, rank), tuple(shards)))
 
 
 def _own(value: object, rank: int) -> object:

@@ -48,7 +48,7 @@ def test_from_one_file_whose_optimizer_has_numbers_for_names(run, tmp_path):
     assert_resumed(job.now_and_after_a_step(), expected)
 
 
-@pytest.mark.parametrize("mesh", [{"fsdp": 2}, {"replicate": 2, "fsdp": 2}, {"dp": 2, "tp": 2}], ids=str)
+@pytest.mark.parametrize("mesh", [{"fsdp": 2}, {"ddp": 2, "fsdp": 2}, {"dp": 2, "tp": 2}], ids=str)
 def test_from_rank_files_of_another_world_size(run, mesh, tmp_path):
     folder, expected = run
     with pytest.warns(reshard.ReshardWarning, match="3 ranks each saved their own extra_state.rng.cpu"):

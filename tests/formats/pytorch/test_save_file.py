@@ -142,3 +142,29 @@ def test_a_file_that_a_zip_tool_compressed(tmp_path):
         for name in plain.namelist():
             packed.writestr(name, plain.read(name))
     assert_same_tensors(reshard.open(tmp_path / "b.pt"), views())
+
+
+@containers
+def test_a_whole_module(zipped, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), torch.nn.Sequential(torch.nn.BatchNorm1d(2)))
+    model.register_buffer("cache", torch.ones(1), persistent=False)
+    with pytest.warns(reshard.ReshardWarning, match="holds a whole Sequential"):
+        assert_same_tensors(reshard.open(save(model, tmp_path / "a.pt", zipped)), model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("root", "names"),
+    [
+        (torch.ones(2), ["tensor"]),
+        (({"w": torch.ones(2)}, torch.ones(1)), ["0.w", "1"]),
+        (collections.defaultdict(list, w=torch.ones(2)), ["w"]),
+    ],
+)
+def test_a_root_that_is_no_plain_dict(root, names, tmp_path):
+    assert list(reshard.open(save(root, tmp_path / "a.pt"))) == names
+
+
+def test_a_sparse_tensor_travels_as_an_opaque_value(tmp_path):
+    with pytest.warns(reshard.ReshardWarning, match="weights_only=False for this file, because of s"):
+        reshard.convert(save({"s": torch.eye(3).to_sparse()}, tmp_path / "a.pt"), tmp_path / "b.pt")
+    assert torch.load(tmp_path / "b.pt", weights_only=False)["s"].to_dense().equal(torch.eye(3))
