@@ -62,7 +62,7 @@ class Layout:
         with blaming(source):
             if len(data) > _MAX_FILE_BYTES:
                 raise InvalidError("It is too large to be a layout. Give the path of a TOML or JSON file.")
-            document = parse_document(data)
+            document = parse_document(data, source)
         layout = object.__new__(Layout)
         layout._read(document, source, mesh)
         return layout

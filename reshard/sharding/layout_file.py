@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
@@ -29,15 +30,16 @@ def blaming(where: str) -> Iterator[None]:
         raise InvalidError(f"{where}: {error}") from None
 
 
-def parse_document(data: bytes) -> dict[str, Any]:
-    """TOML, or JSON if it starts with a brace."""
+def parse_document(data: bytes, name: str) -> dict[str, Any]:
+    """TOML, or JSON if it is named so or starts with a brace."""
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         raise InvalidError(f"It is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
-    is_json = text.lstrip().startswith("{")
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
+    is_json = name.lower().endswith(".json") or text.lstrip().startswith("{")
     try:
-        return dict(json.loads(text, object_pairs_hook=_without_repeats) if is_json else tomllib.loads(text))
+        return _table("It", json.loads(text, object_pairs_hook=_without_repeats) if is_json else tomllib.loads(text))
     except InvalidError:
         raise
     except (ValueError, RecursionError) as error:

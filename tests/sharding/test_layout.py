@@ -64,8 +64,9 @@ def shard(tmp_path):
         LAYOUT.replace("Shard(0)", "shard( 0 )").replace("Shard(1)", "S(-1)").replace("shard_lengths", "shard_sizes"),
         LAYOUT.replace('= "', '= " ').replace('"\n', ' " \t\n').replace("/cpu", " / cpu").replace('"tp"', '"tp "'),
         AS_JSON.replace('":', ' ":'),
+        LAYOUT.replace(" = ", "\N{NO-BREAK SPACE}= ").replace("\n", "\r"),
     ],
-    ids=["toml", "json", "bom-crlf", "json-bom", "utf-16", "spellings", "spaces", "json-spaces"],
+    ids=["toml", "json", "bom-crlf", "json-bom", "utf-16", "spellings", "spaces", "json-spaces", "nbsp-cr"],
 )
 def test_a_layout_file_as_people_save_it(shard, text):
     q, k, v = MODEL["a.qkv_proj.weight"].split([16, 4, 4])
