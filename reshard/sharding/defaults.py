@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Mapping
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -53,6 +54,8 @@ class DefaultLayout:
         self._layers |= {name: shape[0] for name, shape in parameters.items() if _STACKED_LAYERS.search(name) and shape}
         heads = [name for name in parameters if HEADS & set(name.split(".")[-2:-1]) and not _LAYER.match(name)]
         self._head_is_embedding = all(name in tied for name in heads)
+        # A large mixture of experts has a hundred thousand tensors, but only a few hundred specs.
+        self._select, self._spec = cache(Mesh.select), cache(_cutting_in_turn)
         self._uncut: list[str] = []
         self._found_experts = False
 
@@ -64,11 +67,11 @@ class DefaultLayout:
         if stacked and "pp" in mesh.names:
             placements["pp"] = Shard(0)
         elif mesh.sizes.get("pp", 1) > 1:
-            mesh = mesh.select("pp", self._stages(parameter, mesh.sizes["pp"]))
+            mesh = self._select(mesh, "pp", self._stages(parameter, mesh.sizes["pp"]))
         if "ep" in mesh.names and (expert := _EXPERT.match(parameter)):
             # As torch.chunk cuts, so that experts lie alike whether they are stacked or not.
             holder = int(expert[2]) // ceil_div(self._experts[expert[1]], mesh.sizes["ep"])
-            mesh = mesh.select("ep", range(holder, holder + 1))
+            mesh = self._select(mesh, "ep", range(holder, holder + 1))
             self._found_experts = True
         elif "ep" in mesh.names and _STACKED_EXPERTS.search(parameter) and len(shape) > 1:
             placements["ep"] = Shard(1 if stacked else 0)
@@ -79,7 +82,7 @@ class DefaultLayout:
             elif len(shape) > 1 and prod(shape) >= LARGE_MATRIX and name == parameter:
                 self._uncut.append(name)
         placements |= {dim: Shard(0) for dim in mesh.names if dim in DATA_PARALLEL and shape}
-        return MeshShardingSpec(mesh, placements, order=list(placements))
+        return self._spec(mesh, *placements.items())
 
     def _stages(self, name: str, stages: int) -> range:
         first, last = range(1), range(stages - 1, stages)
@@ -107,6 +110,10 @@ class DefaultLayout:
             warn("ep found no names with 'experts', and replicates everything. Say what to cut in a layout file.")
         if sizes.get("pp", 1) > max(1, layers := max(self._layers.values(), default=0)):
             warn(f"pp={sizes['pp']} found {count(layers, 'numbered layer')}, so some stages get none.")
+
+
+def _cutting_in_turn(mesh: Mesh, *placements: tuple[str, Placement]) -> MeshShardingSpec:
+    return MeshShardingSpec(mesh, dict(placements), order=[name for name, _ in placements])
 
 
 def _stacks(pattern: re.Pattern[str], names: Iterable[str]) -> dict[str, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from reshard.errors import InvalidError, ReshardError, warn
@@ -170,7 +171,7 @@ class Layout:
         defaults = DefaultLayout(mesh, unpadded, config, tied) if self.defaults else None
         holders = self._holders(list(shapes))
         fallback = Rule(self.source, ("*",), even=self._even)
-        assigned = {}
+        assigned, target_shapes = {}, cache(_target_shapes)
         for name, shape in shapes.items():
             rule = rules.get(name, fallback)
             parameter_rule = rules.get(followed.get(name, Leader(name, True)).name, rule)
@@ -180,7 +181,7 @@ class Layout:
             with blaming(f"{rule.label}, tensor {name!r}"):
                 spec = by_default or rule.spec(part, shape)
                 named = name in rules or (by_default is not None and _is_particular(by_default, mesh))
-                assigned[name] = Assignment(spec, *_target_shapes(rule, spec, shape, unpadded[name]), named)
+                assigned[name] = Assignment(spec, *target_shapes(rule, spec, shape, unpadded[name]), named)
         if defaults and len(rules) < len(shapes):
             defaults.report()
         return assigned

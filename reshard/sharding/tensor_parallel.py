@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from reshard.errors import InvalidError
@@ -176,7 +177,7 @@ class TensorParallel:
         if isinstance(cut, Fused):
             unit = cut.unit // block if cut.unit % block == 0 else 1
             scaled = Fused(cut.dim, [ceil_div(size, block) for size in cut.sizes], unit)
-        if not all(_same_elements(cut, scaled, length, block, self._ranks, rank) for rank in range(self._ranks)):
+        if not _same_elements(cut, scaled, length, block, self._ranks):
             raise InvalidError(
                 f"tp={self._ranks} would split a block of {weight!r} {list(shape)}: {name!r} has one scale for each "
                 f"{block} indices of dim {cut.dim}. Choose a tp that deals out its {count} blocks evenly."
@@ -190,13 +191,17 @@ class TensorParallel:
         return [*sizes, _USUAL_BLOCK, *([length // count] if length % count == 0 else [])]
 
 
-def _same_elements(cut: Cut, scaled: Cut, length: int, block: int, ranks: int, rank: int) -> bool:
-    """Whether a rank's scales are for exactly the part of the weight that it holds."""
-    held = [run for run in cut.runs(length, ranks, rank) if run]
-    if any(edge % block and edge != length for run in held for edge in (run.start, run.stop)):
-        return False
-    blocks = [range(run.start // block, ceil_div(run.stop, block)) for run in held]
-    return blocks == [run for run in scaled.runs(ceil_div(length, block), ranks, rank) if run]
+@lru_cache(maxsize=256)
+def _same_elements(cut: Cut, scaled: Cut, length: int, block: int, ranks: int) -> bool:
+    """Whether each rank's scales are for exactly the part of the weight that it holds."""
+    for rank in range(ranks):
+        held = [run for run in cut.runs(length, ranks, rank) if run]
+        if any(edge % block and edge != length for run in held for edge in (run.start, run.stop)):
+            return False
+        blocks = [range(run.start // block, ceil_div(run.stop, block)) for run in held]
+        if blocks != [run for run in scaled.runs(ceil_div(length, block), ranks, rank) if run]:
+            return False
+    return True
 
 
 def _halves(dim: int, length: int, unit: int = 1) -> Fused | None:

@@ -45,6 +45,14 @@ def test_a_local_shard_keeps_its_tensor():
     assert to_torch(ours).metadata == theirs.metadata
 
 
+@pytest.mark.filterwarnings("ignore:Please use DTensor")
+def test_a_sharded_tensor_gives_its_boxes():
+    with as_rank(0, 2):
+        tensor = sharded_tensor.zeros(sharding_spec.ChunkShardingSpec(1, ["rank:1/cpu", "rank:0/cpu"]), 2, 5)
+        shards = from_torch(tensor).split(tensor.shape)
+    assert shards == [ShardMetadata([0, 0], [2, 3], "rank:1/cpu"), ShardMetadata([0, 3], [2, 2], "rank:0/cpu")]
+
+
 def test_what_has_no_counterpart_is_refused():
     with pytest.raises(ReshardError, match="no counterpart of Fused"):
         to_torch(Fused(0, [2, 2]))

@@ -1,13 +1,10 @@
 import doctest
 from pathlib import Path
 
-import pytest
-
 import reshard
 from tests.support.sharding import documented_layout
 
 
-@pytest.mark.xfail(not hasattr(reshard, "from_torch"), reason="from_torch and to_torch are not exported yet")
 def test_the_python_examples_run():
     outcome = doctest.testfile(str(Path(__file__).parents[2] / "docs" / "sharding.md"), module_relative=False)
     assert outcome.attempted and not outcome.failed

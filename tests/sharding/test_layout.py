@@ -2,6 +2,7 @@
 
 import json
 import tomllib
+import warnings
 
 import pytest
 import torch
@@ -220,6 +221,13 @@ def test_gate_and_up_among_meshes(tmp_path):
         assert [rank["w"].tolist() for rank in load_ranks(source)] == expected
 
 
+def test_a_rotary_permutation_comes_before_the_cut(shard):
+    model, recipe = numbered_model({"q_proj.weight": (16, 4)}), reshard.Recipe([{"rotary": "*", "heads": 2}])
+    permuted = model["q_proj.weight"].view(2, 4, 2, 4).transpose(1, 2).reshape(16, 4)
+    for r, rank in enumerate(shard(model, reshard.Layout("dp=2,tp=2", defaults=True), recipe=recipe)):
+        assert torch.equal(rank["q_proj.weight"], permuted.chunk(2)[r % 2].chunk(2)[r // 2])
+
+
 def test_multiple_of_refuses_a_split_block(shard):
     model = numbered_model({"w": (384, 128), "scale": (3, 1)})
     layout = reshard.Layout(rules=[cut("w", multiple_of=128), cut("scale")])
@@ -256,9 +264,8 @@ def test_a_padded_vocabulary_is_padded_anew_or_trimmed(tmp_path, to):
         assert_same_tensors(reshard.open(tmp_path / f"to{number}"), padded_to(rows))
 
 
-@pytest.mark.xfail(reason="convert does not call trim_padding yet")
-@pytest.mark.filterwarnings("ignore::reshard.ReshardWarning")
 def test_a_padded_vocabulary_is_trimmed_for_hugging_face(tmp_path):
+    warnings.simplefilter("ignore")
     layout = reshard.Layout("tp=4", [cut("*.embed_tokens.weight", pad=True)])
     reshard.convert(save_model(tmp_path / "in", VOCABULARY), tmp_path / "4.zarr", layout=layout)
     reshard.convert(tmp_path / "4.zarr", tmp_path / "3.zarr", mesh="tp=3")

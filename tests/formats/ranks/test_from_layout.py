@@ -139,6 +139,11 @@ def test_buffers_keep_their_shapes_and_values_are_kept(folder):
     assert (dict(found.objects), found.aliases) == ({"step": 3}, {"model.head": "model.w"})
 
 
+def test_values_that_differ_are_kept_for_each_rank(folder):
+    save(folder, [{"w": numbers(1), "seed": 10 + r} for r in range(2)])
+    assert list(reshard.open(folder, from_layout=Layout("tp=2", [ROWS])).objects["seed"].values) == [10, 11]
+
+
 def test_experts_numbered_by_each_rank(folder):
     model = numbered_model({f"mlp.experts.{e}.w": (2,) for e in range(4)} | {"router": (4,)})
     ranks = [{f"mlp.experts.{e}.w": model[f"mlp.experts.{2 * r + e}.w"] for e in range(2)} for r in range(2)]

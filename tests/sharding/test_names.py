@@ -1,0 +1,35 @@
+import pytest
+
+from reshard.sharding.names import glob, optimizer_states
+
+
+@pytest.mark.parametrize(
+    ("pattern", "name", "matches"),
+    [
+        ("*.weight", "a.b.weight", True),
+        ("**.weight", "a.weight", True),
+        ("a.weight", "axweight", False),
+        ("layers.[01].w", "layers.0.w", False),
+        ("*[0]?", "list[0]?", True),
+        ("a*", "a\nb", True),
+        ("*.weight", "a.weight_scale", False),
+    ],
+)
+def test_only_the_star_is_special(pattern, name, matches):
+    assert bool(glob(pattern).fullmatch(name)) == matches
+
+
+@pytest.mark.parametrize(
+    ("state", "others", "parameter"),
+    [
+        ("optimizer.state.a.weight.exp_avg", ["ema.a.weight", "model.a.weight"], "model.a.weight"),
+        ("optim.state.a.weight.step", ["model.layers.0.a.weight", "a.weight"], "a.weight"),
+        ("app.optimizers.0.state.a.bias.exp_avg", ["app.ema.a.bias", "app.model.a.bias"], "app.model.a.bias"),
+        ("state.a.weight.exp_avg", ["a.weight"], "a.weight"),
+        ("optimizer.state.exp_avg_sq.decoder.a.weight", ["decoder.a.weight"], "decoder.a.weight"),
+        ("optimizer.state.a.weight.exp_avg", ["model.ba.weight"], None),
+    ],
+)
+def test_state_finds_its_parameter(state, others, parameter):
+    found = optimizer_states([state, *others, "state.proj.weight", "model.hidden_state.a.scale"])
+    assert {name: entry.parameter for name, entry in found.items()} == {state: parameter}
