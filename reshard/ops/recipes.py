@@ -18,12 +18,12 @@ _PARAMS = "params.json"
 
 
 def apply_recipe(
-    checkpoint: Checkpoint, recipe: RecipeLike, config: ConfigLike | None, stored: Checkpoint | None = None
+    checkpoint: Checkpoint, recipe: RecipeLike, config: ConfigLike | None, stored: Checkpoint
 ) -> Checkpoint:
     """``stored`` is the checkpoint before any filter, whose args give sizes even if they are left out."""
     recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
     given = None if config is None else _read_config(config)
-    configs = _configs(stored or checkpoint, given)
+    configs = _configs(stored, given)
     is_whole = given is not None and "model_type" in given and ("hidden_size" in given or "text_config" in given)
     if given is not None and is_whole and CONFIG not in checkpoint.assets:
         checkpoint = checkpoint.with_config(given)

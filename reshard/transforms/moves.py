@@ -73,11 +73,10 @@ def agreed(tensors: Sequence[Tensor], names: Sequence[str], advice: str) -> Tens
     return Agreed(first, second, (names[0], names[half]), advice)
 
 
-def with_followers(checkpoint: Checkpoint, moves: Sequence[Move]) -> list[Move]:
-    """The moves, and those that they imply for state that has no move of its own."""
+def with_followers(checkpoint: Checkpoint, moves: Sequence[Move], states: Mapping[str, OptimizerState]) -> list[Move]:
+    """The moves, and those that they imply for each of ``states`` that has no move of its own."""
     moved = {name for move in moves for name in move.sources}
     owned: dict[str | None, dict[tuple[str, str], str]] = {}
-    states = followers(checkpoint)
     for name, state in states.items():
         if name not in moved:
             owned.setdefault(state.parameter, {})[state.prefix, state.suffix] = name

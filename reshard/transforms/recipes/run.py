@@ -6,7 +6,7 @@ from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.errors import ReshardError
-from reshard.sharding.names import optimizer_states
+from reshard.sharding.names import OptimizerState, optimizer_states
 from reshard.text import count, some, suggest
 from reshard.transforms.moves import Move, apply_moves, followers, with_followers
 from reshard.transforms.patterns import Captures, Pattern
@@ -22,10 +22,16 @@ class Run:
     accounted: set[str] = field(default_factory=set)  # by their present names
     reshaped: bool = False
     written: dict[str, dict[str, Any]] = field(default_factory=dict)  # the values that write steps have set
+    _following: dict[str, OptimizerState] | None = None  # kept until a name changes
+
+    def _followers(self) -> dict[str, OptimizerState]:
+        if self._following is None:
+            self._following = followers(self.checkpoint)
+        return self._following
 
     def parameters(self, *, with_objects: bool = False) -> list[str]:
         """The entries that steps change directly. The optimizer's state only follows them."""
-        following = followers(self.checkpoint)
+        following = self._followers()
         names = self.checkpoint.names if with_objects else self.checkpoint.tensors
         return [name for name in names if name not in following]
 
@@ -49,8 +55,10 @@ class Run:
         self.accounted.update(name for move in done for name in move.targets)
         if follow:
             self.reshaped |= any(move.change for move in moves)
-            moves = with_followers(self.checkpoint, moves)
+            moves = with_followers(self.checkpoint, moves, self._followers())
         self.checkpoint = apply_moves(self.checkpoint, moves)
+        if any(move.sources != move.targets for move in moves):
+            self._following = None
 
     def check_complete(self) -> None:
         """Refuse a result with a tensor that the recipe has not thought of."""

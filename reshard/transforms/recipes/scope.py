@@ -68,6 +68,8 @@ class Scope:
                 value: Any = config
                 for part in str.split(key, "."):
                     value = value.get(part) if isinstance(value, Mapping) else None
+                if isinstance(value, str) and value.lower() in ("true", "false"):  # either would count as true
+                    raise ReshardError(f"{label} has {key} = {value!r}. Write it as {value.lower()}, with no quotes.")
                 if value is not None:
                     yield label, key, value
 
@@ -83,7 +85,7 @@ class Scope:
         if default is not None:
             return default()
         if assume is not None:
-            return self.assumed.setdefault(keys[0], assume())
+            return self.assumed.setdefault(keys[0].rpartition(".")[2], assume())
         if not self._configs:
             raise ReshardError(
                 f"It needs {' or '.join(keys)}, and the source has no {CONFIG}, params.json or args. "
