@@ -3,6 +3,8 @@
 import contextlib
 import json
 import re
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -96,6 +98,7 @@ def test_a_mistake_names_the_file_and_the_fix(text, message, cli, tmp_path):
     ("text", "message"),
     [
         ('{"head_dim": 4,}', "not valid JSON"),
+        ('{"stack_layers": "false"}', "Write it as false, with no quotes"),
         ("[4]", "must hold a JSON object"),
         ('{"vocab_size": 30}', "--config has vocab_size = 30, but config.json has vocab_size = 37"),
     ],
@@ -153,3 +156,15 @@ def test_any_step_gives_a_checkpoint_or_a_refusal(data, verb):
     with contextlib.suppress(ReshardError):
         opened = reshard.open(LLAMA, recipe=Recipe([step, {"keep": "*"}]))
         assert all(opened[name].numpy().shape == opened[name].shape for name in list(opened)[:3])
+
+
+def test_the_examples_of_the_manual(cli, tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", manual, re.DOTALL))
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(LLAMA, "llama")
+    Path("attention.toml").write_text(blocks["toml"])
+    for line in blocks["sh"].splitlines():
+        assert cli(*shlex.split(line, comments=True)[1:]).status == 0
+    assert "model.layers.0.attn.kv.weight" in reshard.open("mine.zarr")
+    exec(blocks["python"], {})

@@ -1,7 +1,10 @@
 """The recipes for Meta's, torchtitan's and fused names, against transformers and a reference forward pass."""
 
 import json
+import re
+import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +17,7 @@ from tests.support.tensors import assert_same_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::reshard.ReshardWarning")
 
+DOCS = Path(__file__).parents[2] / "docs"
 LLAMA_2 = {"dim": 32, "n_layers": 2, "n_heads": 4, "norm_eps": 1e-3, "multiple_of": 8, "vocab_size": -1}
 LLAMA_3 = LLAMA_2 | {"n_kv_heads": 2, "vocab_size": 23, "rope_theta": 500000.0, "use_scaled_rope": True}
 
@@ -31,6 +35,30 @@ def test_meta_gives_the_reference_logits_and_comes_back(params, extra, tmp_path)
     reshard.convert(released(tmp_path / "meta", weights | extra, params), tmp_path / "hf", to="hf", recipe="meta-to-hf")
     assert_close(logits_of(pretrained(tmp_path / "hf")), meta_logits(weights, params))
     assert_same_tensors(reshard.open(tmp_path / "hf", recipe="hf-to-meta"), weights)
+
+
+def test_meta_in_two_files(tmp_path):
+    weights, cut_dims = meta_weights(LLAMA_3, vocab=24), {"wo": 1, "w2": 1}
+    for rank in range(2):
+        local = {
+            name: t if t.ndim == 1 else t.chunk(2, cut_dims.get(name.split(".")[-2], 0))[rank].clone()
+            for name, t in weights.items()
+        }
+        torch.save(local, tmp_path / f"consolidated.{rank:02}.pth")
+    (tmp_path / "params.json").write_text(json.dumps(LLAMA_3 | {"vocab_size": 24}))
+    layout = re.search(r"# meta.toml(.*?)```", (DOCS / "layouts.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "meta.toml").write_text(layout.replace("tp = 8", "tp = 2"))
+    opened = reshard.open(tmp_path, from_layout=tmp_path / "meta.toml", recipe="meta-to-hf")
+    model = small("llama", hidden_size=32, intermediate_size=24, vocab_size=24, rms_norm_eps=1e-3, rope_theta=1e4)
+    model.load_state_dict({name: opened[name][...] for name in opened})
+    assert_close(logits_of(model), meta_logits(weights, LLAMA_2))
+
+
+def test_a_head_that_shares_its_storage_with_the_embedding(tmp_path):
+    weights = meta_weights(LLAMA_3)
+    weights["output.weight"] = weights["tok_embeddings.weight"]
+    reshard.convert(released(tmp_path / "meta", weights, LLAMA_3), tmp_path / "hf", to="hf", recipe="meta-to-hf")
+    assert_close(logits_of(pretrained(tmp_path / "hf")), meta_logits(weights, LLAMA_3))
 
 
 def test_a_tied_model_goes_to_meta_with_its_params(tmp_path):
@@ -114,7 +142,8 @@ def small(family, **options):
 
     sizes = {"hidden_size": 16, "intermediate_size": 12, "vocab_size": 23, "num_hidden_layers": 2}
     tokens = {"pad_token_id": 0, "eos_token_id": 1, "initializer_range": 0.4}
-    config = AutoConfig.for_model(family, num_attention_heads=4, num_key_value_heads=2, **sizes, **tokens, **options)
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = AutoConfig.for_model(family, **(sizes | tokens | heads | options))
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(config).eval()
 
@@ -161,3 +190,26 @@ def test_the_dry_run_shows_each_target_with_its_sources(cli, tmp_path):
     assert len(origins) == 14
     assert "made from" in cli(*arguments).out
     assert not list(tmp_path.iterdir())
+
+
+def test_a_live_model_loads_through_a_recipe(tmp_path):
+    weights = meta_weights(LLAMA_2, ffn=12)
+    model = small("llama", hidden_size=32, num_key_value_heads=4, rms_norm_eps=1e-3)
+    reshard.load({"model": model}, released(tmp_path / "meta", weights, LLAMA_2), recipe="meta-to-hf")
+    assert_close(logits_of(model), meta_logits(weights, LLAMA_2))
+
+
+def test_the_commands_of_the_guide(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("hf_model", "base_model"):
+        shutil.copytree(checkpoint_of("hf-llama"), name)
+    shutil.copytree(checkpoint_of("megatron-torch-dist-optim"), "megatron_run")
+    released(Path("Llama3.1-8B"), meta_weights(LLAMA_3), LLAMA_3)
+    reshard.convert("hf_model", "checkpoint/step-1000", to="dcp", recipe="hf-to-torchtitan")
+    reshard.convert("hf_model", "state_dict.safetensors", recipe="hf-to-fused")
+    guide = (DOCS / "migrations.md").read_text().replace("\\\n", "")
+    commands = re.findall(r"^reshard (convert .*)", guide, re.MULTILINE)
+    assert len(commands) == 8
+    for command in commands:
+        outcome = cli(*shlex.split(command), "--overwrite")
+        assert outcome.status == 0, outcome.err

@@ -91,6 +91,11 @@ def test_a_real_checkpoint_loads_after_one_command(case, cli, tmp_path):
     assert_close(logits_of(pretrained(tmp_path / "hf")), megatron_logits(expected_tensors(case), corpus_args(case)))
 
 
+def test_args_give_their_sizes_even_if_a_filter_leaves_them_out():
+    opened = reshard.open(checkpoint_of("megatron-torch-dist"), include="*.linear_qkv.bias", recipe="megatron-to-hf")
+    assert len(opened) == 12 and opened["model.layers.3.self_attn.k_proj.bias"].shape == (16,)
+
+
 def test_a_legacy_checkpoint(tmp_path):
     reshard.convert(checkpoint_of("megatron-legacy"), tmp_path / "hf", to="hf", recipe="megatron-to-hf")
     stacks = {}

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 import reshard
 from reshard import Recipe, ReshardError
@@ -104,6 +105,15 @@ def test_the_rotary_order_reads_each_byte_once_in_a_piece_a_head(order, saved):
     executor.run([FillJob("w", tensor, tensor.box, np.empty(tensor.shape, np.float32))])
     assert len(list(tensor.pieces(tensor.box))) <= 4
     assert executor.bytes_read == tensor.nbytes
+
+
+def test_the_rotary_order_comes_before_the_cut_into_shards(saved, tmp_path):
+    weight, name = counted(16, 4), "layers.0.attention.wq.weight"
+    recipe = Recipe([{"rotary": name, "heads": 2}])
+    reshard.convert(saved({name: weight}), tmp_path / "ranks", to="ranks", mesh={"dp": 2, "tp": 2}, recipe=recipe)
+    shards = [load_file(file)[name] for file in sorted((tmp_path / "ranks").glob("*.safetensors"))]
+    rows = [[0, 2, 4, 6], [8, 10, 12, 14], [1, 3, 5, 7], [9, 11, 13, 15]]  # tp cuts first, and is the inner dimension
+    assert [shard.tolist() for shard in shards] == [weight[taken].tolist() for taken in rows]
 
 
 def test_checksums_are_checked_through_the_rotary_order(saved, tmp_path):
