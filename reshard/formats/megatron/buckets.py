@@ -15,7 +15,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from typing import NamedTuple
 
@@ -44,7 +44,7 @@ class UnnamedError(Exception):
     """Why the buckets cannot be named with certainty."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Bucket:
     name: str
     states: Mapping[str, Tensor]  # by kind
@@ -82,8 +82,12 @@ def name_buckets(weights: Mapping[str, Tensor], stored: Mapping[str, Tensor]) ->
     for found in ranges:
         by_key[found.key].append(found)
 
+    @cache  # once for all kinds of state
+    def is_right(found: _Range) -> bool:
+        return found.is_state_of(weights[found.key])
+
     def checked_state(found: _Range, kind: str) -> Tensor:
-        if not found.is_state_of(weights[found.key]):
+        if not is_right(found):
             raise DamagedError(
                 f"The master weights in {found.bucket.name!r} are not those of {found.key!r} {found.shard.box}, so "
                 "the optimizer's state cannot be named. Convert the model alone, with --exclude 'optimizer.*'."

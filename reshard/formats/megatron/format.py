@@ -10,7 +10,7 @@ from reshard.errors import ReshardError, parsing
 from reshard.formats.assets import find_assets
 from reshard.formats.base import Format, Source
 from reshard.formats.megatron.common import COMMON_FILE, COMMON_OBJECT, with_common_state
-from reshard.formats.megatron.legacy import RANK_FOLDER, read_legacy
+from reshard.formats.megatron.legacy import legacy_folder, read_legacy
 from reshard.formats.megatron.read_optimizer import with_named_optimizer
 from reshard.formats.megatron.write import BACKEND_FILE, write
 from reshard.formats.megatron.zarr_backend import read_zarr_backend
@@ -30,13 +30,9 @@ class _Backend(msgspec.Struct):
     sharded_backend_version: int = 1
 
 
-def _is_legacy(folder: Folder) -> bool:
-    return any(map(RANK_FOLDER.fullmatch, folder.folders))
-
-
 def _detect(source: Source) -> bool:
     folder, file = source.folder, source.file
-    if file is None and _is_legacy(folder):
+    if legacy_folder(source):
         return True
     if file is not None and file not in (BACKEND_FILE, METADATA) and not file.endswith(".distcp"):
         return False
@@ -47,8 +43,9 @@ def _detect(source: Source) -> bool:
 
 
 def _read(source: Source) -> Checkpoint:
-    folder = source.folder
-    checkpoint = read_legacy(folder, FORMAT.name) if _is_legacy(folder) else _read_distributed(folder)
+    legacy = legacy_folder(source)
+    folder = legacy or source.folder
+    checkpoint = read_legacy(folder, FORMAT.name) if legacy else _read_distributed(folder)
     assets = {key: asset for key, asset in find_assets(folder).items() if key != _MANIFEST}
     assets |= {key: partial(Extent.whole, folder.file(key)) for key in _RUN_FILES if key in folder.files}
     return replace(checkpoint, assets=assets)

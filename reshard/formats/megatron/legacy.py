@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.tensor import Tensor
 from reshard.errors import DamagedError, ReshardError, damaged, parsing, warn
+from reshard.formats.base import Source
 from reshard.formats.megatron.args import ARGS, args_fields
 from reshard.formats.megatron.common import node_entries, with_objects
 from reshard.formats.megatron.legacy_cuts import RankTensor, joined
@@ -34,7 +35,7 @@ from reshard.formats.pytorch.values import entry_value
 from reshard.storage.folder import Folder
 from reshard.text import some
 
-RANK_FOLDER = re.compile(r"mp_rank_\d{2,4}(_\d{3,4}){0,2}")
+_RANK_FOLDER = re.compile(r"mp_rank_\d{2,4}(_\d{3,4}){0,2}")
 _FILE = "model_optim_rng.pt"
 _MODEL = re.compile(r"model\d*")
 _RNG = "rng_state"
@@ -60,6 +61,15 @@ class _RankFile:
         """The state dict of each virtual stage."""
         count = sum(1 for key in self.state if _MODEL.fullmatch(key))
         return [self.state["model"]] if "model" in self.state else [self.state[f"model{i}"] for i in range(count)]
+
+
+def legacy_folder(source: Source) -> Folder | None:
+    """The folder of all ranks. One rank's file stands for it too, or its shards would pass for whole tensors."""
+    folder = source.folder
+    if source.file is None and any(map(_RANK_FOLDER.fullmatch, folder.folders)):
+        return folder
+    in_rank_folder = _RANK_FOLDER.fullmatch(folder.name.rstrip("/").rpartition("/")[2])
+    return folder.parent if in_rank_folder and source.file in (None, _FILE) and _FILE in folder.files else None
 
 
 def read_legacy(folder: Folder, format_name: str) -> Checkpoint:
@@ -94,7 +104,7 @@ def read_legacy(folder: Folder, format_name: str) -> Checkpoint:
 
 def _open_files(folder: Folder) -> tuple[list[_RankFile], _Place]:
     """Only ``args`` tells how many files there must be, and whether a second number is a stage or an expert rank."""
-    present = [name for name in folder.folders if RANK_FOLDER.fullmatch(name)]
+    present = [name for name in folder.folders if _RANK_FOLDER.fullmatch(name)]
 
     @cache
     def load(name: str) -> Any:

@@ -71,10 +71,10 @@ class Model:
     def stage(self, spec: Spec, layers: range, experts: range, *, first: bool, last: bool) -> Iterator[Parameter]:
         """The parameters of one pipeline stage, last to first as the buckets hold them."""
         if last:
-            yield from (Parameter(key) for key in reversed(_AFTER) if key in self.shapes)
             if not first and OUTPUT_LAYER not in self.shapes:
                 # A tied output layer is a copy of the embedding, which the two stages keep equal.
                 yield Parameter(EMBEDDING)
+            yield from (Parameter(key) for key in reversed(_AFTER) if key in self.shapes)
         for layer in reversed(layers):
             yield from reversed(list(_layer(self.layers[layer], spec, experts)))
         if first:

@@ -61,7 +61,7 @@ def _for_megatron(checkpoint: Checkpoint) -> tuple[dict[str, Tensor], dict[str, 
         checkpoint, settings = from_torch_optimizer(checkpoint, args)
         sharded, common = _split_objects(checkpoint, extra_states=True)
         if settings is not None:
-            common["optimizer"] = settings
+            common["optimizer"] = {**common.get("optimizer", {}), **settings}
         tensors, sharded = with_distributed_keys(checkpoint.tensors, sharded, args)
         tensors, common = in_reshardable_layout(tensors, common, expert_parallel=expert_parallel)
     if isinstance(common.get(ARGS), Mapping):

@@ -134,7 +134,7 @@ def in_reshardable_layout(
 
 def _warn_of_new_layout(old: object) -> None:
     if old is not None:
-        warn(f"The optimizer's layout changes from {old} to {_RESHARDABLE}, which needs Megatron-Core 0.14 or later.")
+        warn(f"The optimizer's layout changes from {old} to {_RESHARDABLE}, which needs Megatron-Core 0.15 or later.")
 
 
 def _chain(state: object) -> list[Settings]:
