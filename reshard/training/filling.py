@@ -92,9 +92,9 @@ class Filling:
                 else:
                     self._fetched.append(fill_job(name, held[name], box, parts[box]))
 
-    def run(self) -> None:
-        """Fill the tensors, and check every checksum that guards what was read. These are steps of the team."""
-        team, blocks = self._team, list[OpenBlock]()
+    def run(self) -> int:
+        """Fill the tensors and check the checksums, in steps of the team. Returns the bytes read from storage."""
+        team, blocks, bytes_before = self._team, list[OpenBlock](), self._team.executor.bytes_read
 
         def read() -> bool:
             targets = [local for fill in self._fills.values() for local in fill.target.locals]
@@ -117,6 +117,8 @@ class Filling:
             large = {_key(b): list(b.fragments) for b in blocks if b.extent.block_size > _CHEAP_BLOCK}
             neighbours = team.from_neighbours(large)
         team.agree("check what was read", settle)
+        bytes_read = team.executor.bytes_read - bytes_before
         if self._peers:
             with self._peers.serving():
                 team.agree("pass on what was read", lambda: team.executor.run(self._fetched, team.watch()))
+        return bytes_read

@@ -17,6 +17,7 @@ from reshard.training import background
 from reshard.training.filling import Filling
 from reshard.training.live import Describer, Readings, common_readings
 from reshard.training.matching import Matching
+from reshard.training.pause import without_gc
 from reshard.training.state import State
 from reshard.training.stored import Stored
 from reshard.training.team import RankTeam, team_of
@@ -71,7 +72,8 @@ def load(
     """
     team = team_of(process_group)
     background.finish(team)
-    return _Load(team).run(state, path, reading, strict=strict, allow_pickle=allow_pickle, share_reads=share_reads)
+    with without_gc():
+        return _Load(team).run(state, path, reading, strict=strict, allow_pickle=allow_pickle, share_reads=share_reads)
 
 
 class _Load:
@@ -81,7 +83,7 @@ class _Load:
     def run(
         self, state: object, path: PathLike, reading: Reading, *, strict: bool, allow_pickle: bool, share_reads: bool
     ) -> LoadReport:
-        team, bytes_before = self._team, self._team.executor.bytes_read
+        team = self._team
         found: _Findings = team.agree(
             "load", lambda: self._match(state, path, reading, allow_pickle), _Findings.merged, arriving=True
         )
@@ -105,11 +107,10 @@ class _Load:
             return found.unused - matching.stored.used
 
         unused = sorted(team.agree("find the shards", prepare, set.intersection), key=natural_order)
-        filling.run()
+        bytes_read = filling.run()
         team.agree("restore the state", matching.apply)
 
         buffers = [name for module in matching.state.modules for name in module.unsaved_buffers()]
-        bytes_read = team.executor.bytes_read - bytes_before
         report = LoadReport(
             checkpoint.location, checkpoint.format, missing, unused, buffers, matching.resized, bytes_read
         )

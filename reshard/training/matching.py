@@ -22,7 +22,7 @@ from reshard.training.per_rank import PerRank
 from reshard.training.state import Entry, State, assign, is_stateful
 from reshard.training.stored import Stored
 from reshard.training.team import RankTeam
-from reshard.training.values import live_value
+from reshard.training.values import live_value, saved_per_rank
 from reshard.transforms.cast import cast
 from reshard.transforms.ties import HEAD, with_tied_head
 from reshard.transforms.views import Agreed, crop
@@ -71,7 +71,8 @@ class Matching:
 
         tied: dict[Hashable, dict[str, LiveTensor]] = {}
         for name, entry in state.entries.items():
-            if is_tensor(entry.value):
+            # A module's extra state is whatever it likes, often bytes of another length each time.
+            if is_tensor(entry.value) and not (name.endswith("_extra_state") and type(entry.value) is torch.Tensor):
                 live = describer.describe(name, entry.value)
                 tied.setdefault(live.memory, {})[name] = live
             else:
@@ -106,7 +107,7 @@ class Matching:
             return None
         value = stored.raw(name)
         if isinstance(value, RankValues):
-            raise ReshardError(f"Each rank saved its own {name!r}. Wrap it in PerRank(...) to load it.")
+            raise saved_per_rank(name)
         if isinstance(value, TensorValue):
             array = value.array
         elif isinstance(value, int | float) and (target.dtype.is_castable or isinstance(value, int)):
@@ -114,7 +115,7 @@ class Matching:
         else:
             raise ReshardError(f"{name!r} is a tensor in the state, but {brief(value)} in the checkpoint. Rename one.")
         data = in_memory(array)
-        return WholeTensor(name, array.shape, data.dtype, lambda: data._replace(strides=data.strides[: array.ndim]))
+        return WholeTensor(name, array.shape, data.dtype, lambda: data)
 
     def _implied_head(self, name: str) -> Tensor | None:
         checkpoint = self.stored.checkpoint

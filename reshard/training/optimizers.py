@@ -79,6 +79,7 @@ class OptimizerLoad:
         self._narrowed: list[str] = []
         self._loaded: dict[str, Any] = self._own | {"state": {}, "param_groups": []}
 
+        stored.used.add(self._state_name)  # an entry only if it was an empty dict
         groups = stored.tree(self._groups_name) if stored.has(f"{self._groups_name}.0") else []
         self._groups: list[dict[str, Any]] = list(groups.values()) if isinstance(groups, dict) else groups
         self._group_of = {str(key): group for group in self._groups for key in group.get("params", ())}
@@ -160,7 +161,8 @@ class OptimizerLoad:
 
     def _new_tensor(self, name: str, key: str, stored: Tensor, parameter: torch.Tensor) -> torch.Tensor:
         shape, dtype = stored.unpadded_shape or stored.shape, torch_dtype(stored.dtype)
-        if key == "step" or (parameter.ndim and not shape):
+        own_scalar = not shape and (parameter.ndim or (key not in _ELEMENTWISE and dtype != parameter.dtype))
+        if key == "step" or own_scalar:  # a counter or a rate, whose dtype is not the parameter's
             return torch.empty(shape, dtype=dtype, device="cpu")
         if stored.dtype.is_castable and parameter.is_floating_point():  # torch's optimizers cast it on loading
             if parameter.dtype.itemsize < dtype.itemsize:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import io
 import os
 import re
-from collections.abc import Mapping
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal, TypeVar, Unpack
 
@@ -19,7 +21,7 @@ from torch.futures import Future
 
 from reshard.engine.budget import Budget
 from reshard.engine.execute import Executor
-from reshard.errors import ReshardError
+from reshard.errors import DamagedError, ReshardError
 from reshard.ops.reading import Reading, apply_reading, open_source
 from reshard.ops.to_torch import torch_dtype
 from reshard.sharding.box import Box
@@ -46,6 +48,15 @@ def _done(value: T) -> Future[T]:
     future: Future[T] = Future()
     future.set_result(value)
     return future
+
+
+@contextmanager
+def _picklable_errors() -> Iterator[None]:
+    """torch sends an error to the other ranks, and leaves them waiting if it cannot: ours may hold open files."""
+    try:
+        yield
+    except DamagedError as error:
+        raise DamagedError(str(error), error.file) from None
 
 
 def _check_planned(planner: object, instead: str) -> None:
@@ -99,12 +110,13 @@ class StorageWriter(dcp.StorageWriter):
     def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
         if any(plan.storage_data is None or not getattr(plan, "usable", True) for plan in plans):
             raise ReshardError("reshard keeps its own plan between saves. Leave out enable_plan_caching=True.")
-        ranks = tuple(plan.storage_data for plan in plans)
-        return [replace(plan, storage_data=ranks) for plan in plans]
+        team = tuple(plan.storage_data for plan in plans), uuid.uuid4().hex
+        return [replace(plan, storage_data=team) for plan in plans]
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
         """Writes and commits: only here can all ranks clear up after a failure on one."""
-        saving = Saving(team_of_ranks(plan.storage_data, "dcp"), self.checkpoint_id, overwrite=self._overwrite)
+        ranks, name = plan.storage_data
+        saving = Saving(team_of_ranks(ranks, "dcp", lambda: name), self.checkpoint_id, overwrite=self._overwrite)
         saving.prepare(lambda: self._describe(plan, planner), snapshot=False)
         saving.write()
         return _done([WriteResult(item.index, item.tensor_storage_size() or 0, None) for item in plan.items])
@@ -166,6 +178,7 @@ class StorageReader(dcp.StorageReader):
     def set_up_storage_reader(self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         pass
 
+    @_picklable_errors()
     def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
         for item in plan.items:
             if item.type == LoadItemType.TENSOR:  # so that a hole or a lost file stops all ranks before any reads
@@ -183,6 +196,7 @@ class StorageReader(dcp.StorageReader):
                 )
         return plans
 
+    @_picklable_errors()
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
         _check_planned(planner, "reshard.load")
         describer, jobs, targets, values = Describer(own_rank()), [], [], []

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from reshard.errors import DamagedError, InvalidError, ReshardError, ReshardWarning, warn
-from reshard.formats.base import Source
+from reshard.formats.base import Format, Source
 from reshard.formats.detect import format_of, step_of
 from reshard.storage.folder import Folder
 from reshard.storage.local import LocalFolder
@@ -22,17 +22,26 @@ def _steps(run: Folder) -> list[tuple[int, str]]:
     return sorted(((step, name) for name in run.folders if (step := step_of(name)) is not None), reverse=True)
 
 
-def _flaw(folder: Folder, depth: int = 1) -> str | None:
+def _parts(folder: Folder, depth: int = 1) -> Iterator[tuple[Format, Source]]:
+    """The checkpoint that a folder is, or else those that it holds, such as a model's and an optimizer's."""
+    if format := format_of(Source(folder)):
+        yield format, Source(folder)
+    elif depth:
+        files = (Source(folder, name) for name in folder.files)
+        yield from ((format, file) for file in files if (format := format_of(file)))
+        yield from (part for name in folder.folders for part in _parts(folder.folder(name), depth - 1))
+
+
+def _flaw(folder: Folder) -> str | None:
     """Why a folder is no complete checkpoint, as far as its metadata shows."""
-    if folder.unfinished:
+    if folder.unfinished or any(name.endswith(PARTIAL_SUFFIX) for name in folder.folders):
         return "Its save has not finished."
-    if (format := format_of(Source(folder))) is None:
-        inner = [_flaw(folder.folder(name), depth - 1) for name in folder.folders if depth and name[0] != "."]
-        return next(filter(None, inner), None) if inner else "It holds no checkpoint."
     try:
-        return next(map(str, format.read(Source(folder)).damage.values()), None)
+        parts = [format.read(source) for format, source in _parts(folder)]
     except DamagedError as error:
         return str(error)
+    damage = (str(error) for part in parts for error in part.damage.values())
+    return next(damage, None) if parts else "It holds no checkpoint."
 
 
 def latest_checkpoint(run: PathLike) -> str | None:

@@ -15,6 +15,7 @@ from reshard.storage.places import PathLike
 from reshard.training import background
 from reshard.training.exporting import Output
 from reshard.training.gathering import Contents, contents_of
+from reshard.training.pause import without_gc
 from reshard.training.runs import check_keep, prune_checkpoints, run_folder_of
 from reshard.training.saving import Saving
 from reshard.training.state import State
@@ -41,7 +42,8 @@ def save(
 
     All ranks of ``process_group`` must call this. If one fails, all raise ``ReshardError``.
     """
-    _prepare(team_of(process_group), state, path, dict(options), snapshot=False)()
+    with without_gc():
+        _prepare(team_of(process_group), state, path, dict(options), snapshot=False)()
 
 
 def async_save(
@@ -53,7 +55,8 @@ def async_save(
     ``save``, ``async_save`` or ``load``, or else ends the process with status 1.
     """
     team = team_of(process_group)
-    return background.start(team, os.fspath(path), _prepare(team, state, path, dict(options), snapshot=True))
+    with without_gc():
+        return background.start(team, os.fspath(path), _prepare(team, state, path, dict(options), snapshot=True))
 
 
 def _prepare(

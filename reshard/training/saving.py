@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -23,7 +24,8 @@ from reshard.errors import ReshardError
 from reshard.ops.target import check_target
 from reshard.storage.blob import Blob, Memory
 from reshard.storage.folder import Staging, Target
-from reshard.storage.places import PathLike
+from reshard.storage.places import PathLike, local_path
+from reshard.storage.staging import LocalTarget
 from reshard.text import some
 from reshard.training.exporting import Output
 from reshard.training.gathering import Contents, Values, complete_values, merge_values
@@ -56,7 +58,7 @@ class _Arrival(NamedTuple):
         if self.request != other.request:
             raise ReshardError(
                 f"Some ranks save to {self.request}, and others to {other.request}. All ranks write one checkpoint "
-                "together, so give them the same path and options."
+                "together, so give them the same path, on a disk that they share, and the same options."
             )
         return self._replace(readings=common_readings(self.readings, other.readings))
 
@@ -81,6 +83,8 @@ class Saving:
         arrival: _Arrival = team.agree("save", partial(self._arrive, describe), _Arrival.merged, arriving=True)
         assert arrival.target is not None
         self._target = arrival.target
+        if isinstance(self._target, LocalTarget):  # each rank's own view of the path must be the shared disk
+            self._target = replace(self._target, path=Path(os.path.realpath(local_path(self._path))))
         if team.agree("look for changes", partial(self._has_changed, arrival.readings), max):
             self._routine = _routines[team] = _Routine()
             roster = team.agree("compare tensors", lambda: self._roster, merge_rosters)

@@ -15,7 +15,7 @@ from reshard.checkpoint.tensor import Tensor
 from reshard.engine.execute import read_array
 from reshard.ops.to_torch import torch_tensor
 from reshard.training.state import assign
-from reshard.training.values import live_value
+from reshard.training.values import live_value, saved_per_rank
 
 
 def read_whole(name: str, tensor: Tensor) -> Any:
@@ -51,8 +51,10 @@ class Stored:
         checkpoint = self.checkpoint
         while (name := name.rpartition(".")[0]) and name not in checkpoint.objects:
             pass
-        if not name or isinstance(value := checkpoint.objects[name](), Opaque | RankValues):
+        if not name or isinstance(value := checkpoint.objects[name](), Opaque):
             return False
+        if isinstance(value, RankValues):
+            raise saved_per_rank(name)
         inner = {(*checkpoint.path(name), *path[1:]): item for path, item in flatten({name: value}, lambda _: False)}
         objects = {flat_name(path): partial(_same, item) for path, item in inner.items()}
         if name in objects:

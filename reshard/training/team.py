@@ -11,7 +11,7 @@ import os
 import pickle
 import socket
 import time
-import zlib
+import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -249,21 +249,30 @@ def own_rank() -> int:
 def team_of(group: dist.ProcessGroup | None) -> RankTeam:
     """The team of a process group, by default of all ranks; or of this process alone, if there is no group."""
     if not is_distributed():
-        return team_of_ranks((0,))
+        return team_of_ranks((0,), "main", str)
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise InvalidError(f"Rank {own_rank()} is not in the given process_group. Only its members may make this call.")
-    return team_of_ranks(tuple(dist.get_process_group_ranks(group or dist.group.WORLD)))
+    ranks = tuple(dist.get_process_group_ranks(group or dist.group.WORLD))
+
+    def fresh_name() -> str:
+        names = [uuid.uuid4().hex]
+        dist.broadcast_object_list(names, ranks[0], group)
+        return names[0]
+
+    return team_of_ranks(ranks, "main", fresh_name)
 
 
-def team_of_ranks(ranks: tuple[int, ...], lane: str = "main") -> RankTeam:
-    """Teams in different lanes may be at work at the same time."""
+def team_of_ranks(ranks: tuple[int, ...], lane: str, fresh_name: Callable[[], str]) -> RankTeam:
+    """Teams in different lanes may be at work at the same time.
+
+    A new team meets in the job's store under ``fresh_name()``, as a restarted job may find its old addresses there.
+    """
     world = dist.distributed_c10d._get_default_store() if is_distributed() else None
     if world is not _world[0]:
         _teams.clear()
         _world[0] = world
     if (lane, ranks) not in _teams:
-        prefix = f"reshard/{lane}/{len(ranks)}/{zlib.crc32(repr(ranks).encode())}"
-        store = dist.PrefixStore(prefix, world) if world is not None else None
+        store = dist.PrefixStore(f"reshard/{fresh_name()}", world) if world is not None and len(ranks) > 1 else None
         _teams[lane, ranks] = RankTeam(ranks, own_rank(), store, _group_timeout())
     return _teams[lane, ranks]
 

@@ -58,9 +58,13 @@ def stored_value(name: str, value: object) -> object:
     return Opaque(kind, archive.getvalue())
 
 
+def saved_per_rank(name: str) -> ReshardError:
+    return ReshardError(f"Each rank saved its own {name!r}. Wrap it in PerRank(...), and load it with reshard.load.")
+
+
 def live_value(name: str, value: object, *, allow_pickle: bool) -> Any:
     if isinstance(value, RankValues):
-        raise ReshardError(f"Each rank saved its own {name!r}. Load it with reshard.load, into a PerRank(...).")
+        raise saved_per_rank(name)
     if not isinstance(value, Opaque):
         return torch_value(value)
     if not allow_pickle:

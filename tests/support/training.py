@@ -1,12 +1,16 @@
 """A small training job in float64, whose steps do not depend on how it is cut."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import reshard
 
 VOCAB, BATCH = 13, 12
 
@@ -83,3 +87,10 @@ def assert_close(found, expected):
     assert sorted(found) == sorted(expected)
     for name, tensor in expected.items():
         torch.testing.assert_close(found[name][...], tensor, rtol=0, atol=1e-9, msg=lambda text, n=name: f"{n}: {text}")
+
+
+def error_of(call, *arguments, **options):
+    """The message with which a call on a rank is refused. DCP wraps the errors of all ranks in one of its own."""
+    with pytest.raises((reshard.ReshardError, CheckpointException)) as refusal:
+        call(*arguments, **options)
+    return str(refusal.value)

@@ -15,6 +15,7 @@ from reshard.checkpoint.pieces import Data, stored
 from reshard.checkpoint.tensor import Tensor, TiledTensor
 from reshard.errors import damaged, parsing
 from reshard.formats.native.arrays import EXTRAS, chunk_key, pack_name, table_name
+from reshard.formats.native.audit import audit
 from reshard.formats.native.index import ROOT, Span, TensorRecord, decode_root
 from reshard.formats.native.table import Table
 from reshard.sharding.box import Box, ceil_div
@@ -122,4 +123,4 @@ def read(folder: Folder) -> Checkpoint:
         tensors |= {alias: tensors[owner] for alias, owner in index.aliases.items()}
     values = {name: cache(partial(store.value, span)) for name, span in index.objects}
     assets = {folder.check_key(key): partial(store.extra, span) for key, span in index.assets.items()}
-    return Checkpoint("zarr", str(folder), tensors, values, index.paths, assets)
+    return Checkpoint("zarr", str(folder), tensors, values, index.paths, assets, audit=partial(audit, folder, index))

@@ -101,6 +101,9 @@ class Catalogue:
         self._index = Index(id="")
         self._positions: dict[tuple[int, bytes], int] = {}
         self._described: dict[tuple[ShardingSpec, Shape], tuple[int, dict[str, Any]]] = {}
+        # Both have a number for each tile, and most tensors repeat them.
+        self._writers: dict[tuple[int, ...], int] = {}
+        self._tilings: dict[Tiling, int] = {}
 
     def _shared(self, known: list[T], item: T) -> int:
         position = self._positions.setdefault((id(known), msgspec.json.encode(item)), len(known))
@@ -132,13 +135,17 @@ class Catalogue:
 
         ``tiles`` is the chunk shape of its array, or the tiling in which it is packed. ``writers`` has each tile's.
         """
-        index = self._index
-        spec_number, writers_number = self._describe(spec, shape)[0], self._shared(index.writers, progressions(writers))
+        index, writers = self._index, tuple(writers)
+        if writers not in self._writers:
+            self._writers[writers] = self._shared(index.writers, progressions(writers))
+        spec_number, writers_number = self._describe(spec, shape)[0], self._writers[writers]
         record = TensorRecord(name, shape, dtype, spec_number, writers_number, unpadded_shape=unpadded_shape)
         if isinstance(tiles, tuple):
             record.array, record.chunk_shape = self.array_names[name], tiles
         else:
-            record.tiling = self._shared(index.tilings, TilingRecord.of(tiles))
+            if tiles not in self._tilings:
+                self._tilings[tiles] = self._shared(index.tilings, TilingRecord.of(tiles))
+            record.tiling = self._tilings[tiles]
         index.tensors.append(record)
         return len(index.tensors) - 1
 
