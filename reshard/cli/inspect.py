@@ -1,6 +1,7 @@
 """Rendering ``reshard inspect``."""
 
 from collections import Counter
+from collections.abc import Iterable
 from math import prod
 from typing import Any
 
@@ -9,6 +10,8 @@ from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.tensor import Tensor
 from reshard.cli import shard_map
 from reshard.cli.output import BOLD, print_table, say, terminal_width
+from reshard.sharding.box import Shape
+from reshard.sharding.mesh import Mesh
 from reshard.sharding.mesh_spec import MeshShardingSpec
 from reshard.sharding.tiling import Grid
 from reshard.text import brief, count, format_size, some
@@ -47,6 +50,14 @@ def _cuts(tensor: Tensor) -> str:
     return ", ".join(f"{parts} on dim {dim}" for dim, parts in enumerate(tiling.counts) if parts > 1) or "whole"
 
 
+def _meshes(tensors: Iterable[Tensor]) -> list[str]:
+    """A stage's or an expert's tensors lie on a part of the mesh, which is no mesh of its own."""
+    sizes: dict[tuple[str, ...], Shape] = {}
+    for mesh in {tensor.spec.mesh: None for tensor in tensors if isinstance(tensor.spec, MeshShardingSpec)}:
+        sizes[mesh.names] = tuple(map(max, mesh.shape, sizes.get(mesh.names, mesh.shape)))
+    return [str(Mesh(dict(zip(names, shape, strict=True)))) for names, shape in sizes.items()]
+
+
 def print_checkpoint(checkpoint: Checkpoint) -> None:
     distinct, aliases = checkpoint.distinct_tensors.values(), checkpoint.aliases
     by_dtype: Counter[str] = Counter()
@@ -59,7 +70,7 @@ def print_checkpoint(checkpoint: Checkpoint) -> None:
     )
     facts = {
         "dtypes": [f"{name} {format_size(nbytes)}" for name, nbytes in by_dtype.most_common()],
-        "mesh": dict.fromkeys(str(t.spec.mesh) for t in distinct if isinstance(t.spec, MeshShardingSpec)),
+        "mesh": _meshes(distinct),
         "files": checkpoint.assets,
     }
     for label, values in facts.items():

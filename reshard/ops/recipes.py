@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard.checkpoint.checkpoint import CONFIG, Checkpoint
+from reshard.documents import parse_document, read_document
 from reshard.errors import ReshardError
 from reshard.formats.megatron.args import read_args
 from reshard.storage.places import PathLike, local_path, locate
-from reshard.transforms.recipes.documents import parse_document, read_document
 from reshard.transforms.recipes.recipe import Recipe, run_recipe
 from reshard.transforms.recipes.scope import Configs
 

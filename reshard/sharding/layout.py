@@ -7,11 +7,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from reshard.errors import InvalidError, ReshardError, warn
+from reshard.documents import blaming, read_document
+from reshard.errors import InvalidError, warn
 from reshard.sharding.box import Shape
 from reshard.sharding.defaults import DefaultLayout, check_dimensions
-from reshard.sharding.layout_file import blaming, parse_document, read_deal, read_rule, read_settings
-from reshard.sharding.mesh import Mesh
+from reshard.sharding.layout_file import read_deal, read_rule, read_settings
+from reshard.sharding.mesh import MAX_RANKS, Mesh
 from reshard.sharding.mesh_spec import MeshShardingSpec
 from reshard.sharding.names import Leader, glob, leaders
 from reshard.sharding.placements import Cut, Fused
@@ -20,8 +21,6 @@ from reshard.sharding.specs import ShardingSpec
 from reshard.text import suggest
 
 MeshLike = Mesh | Mapping[str, int] | str
-MAX_RANKS = 1 << 20
-_MAX_FILE_BYTES = 64 << 20
 
 
 class Assignment(NamedTuple):
@@ -52,18 +51,7 @@ class Layout:
     def load(path: str | os.PathLike[str], mesh: MeshLike | None = None) -> Layout:
         """Read a TOML or JSON file. ``mesh`` is for a file that has none."""
         source = os.fspath(path)
-        try:
-            with open(os.path.expanduser(source), "rb") as file:
-                data = file.read(_MAX_FILE_BYTES + 1)
-        except (OSError, ValueError) as error:
-            hint = "A mesh goes with --mesh." if "=" in source else "Give the path of a TOML or JSON file."
-            raise ReshardError(
-                f"Cannot read the layout {source}: {getattr(error, 'strerror', error)}. {hint}"
-            ) from None
-        with blaming(source):
-            if len(data) > _MAX_FILE_BYTES:
-                raise InvalidError("It is too large to be a layout. Give the path of a TOML or JSON file.")
-            document = parse_document(data, source)
+        document = read_document(source, "A mesh goes with --mesh.") if "=" in source else read_document(source)
         layout = object.__new__(Layout)
         layout._read(document, source, mesh)
         return layout

@@ -1,14 +1,11 @@
-"""From the text of a layout file to checked values."""
+"""From the tables of a layout file to checked values."""
 
 from __future__ import annotations
 
-import io
-import json
-import tomllib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from reshard.documents import blaming, without_repeats
 from reshard.errors import InvalidError
 from reshard.sharding.box import Shape
 from reshard.sharding.mesh import Mesh
@@ -21,40 +18,6 @@ from reshard.text import brief, suggest
 Reader = Callable[[str, Any], Any]  # checks the value of a key, and gives it its type
 
 
-@contextmanager
-def blaming(where: str) -> Iterator[None]:
-    """Put the file, rule or tensor at fault in front of a refusal."""
-    try:
-        yield
-    except InvalidError as error:
-        raise InvalidError(f"{where}: {error}") from None
-
-
-def parse_document(data: bytes, name: str) -> dict[str, Any]:
-    """TOML, or JSON if it is named so or starts with a brace."""
-    try:
-        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-    except UnicodeDecodeError as error:
-        raise InvalidError(f"It is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
-    text = text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
-    is_json = name.lower().endswith(".json") or text.lstrip().startswith("{")
-    try:
-        return _table("It", json.loads(text, object_pairs_hook=_without_repeats) if is_json else tomllib.loads(text))
-    except InvalidError:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise InvalidError(f"It is not valid {'JSON' if is_json else 'TOML'}: {error}. Correct the file.") from None
-
-
-def _without_repeats(pairs: Any) -> dict[str, Any]:
-    table: dict[str, Any] = {}
-    for key, value in pairs:
-        if (name := str(key).strip()) in table:
-            raise InvalidError(f"The key {name!r} is given twice. Keep one.")
-        table[name] = value
-    return table
-
-
 def _wrong(key: str, expected: str, value: object) -> InvalidError:
     return InvalidError(f"{key} must be {expected}, not {brief(value)}.")
 
@@ -62,7 +25,7 @@ def _wrong(key: str, expected: str, value: object) -> InvalidError:
 def _table(key: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise _wrong(key, "a table of keys and values", value)
-    return _without_repeats(value.items())
+    return without_repeats(value.items())
 
 
 def _fields(table: Mapping[str, Any], readers: Mapping[str, Reader], required: tuple[str, ...] = ()) -> dict[str, Any]:
@@ -191,7 +154,7 @@ def read_settings(document: Mapping[str, Any]) -> dict[str, Any]:
             sizes = {name: value for name, value in mesh.items() if name not in inner}
             settings = [*(item for item in settings if item[0] != key), (key, sizes or None), *inner.items()]
             break
-    return _fields(_without_repeats(settings), _SETTINGS)
+    return _fields(without_repeats(settings), _SETTINGS)
 
 
 def read_rule(source: str, number: int, given: Any, *, even: bool) -> Rule:

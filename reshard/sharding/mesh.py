@@ -16,6 +16,8 @@ from reshard.sharding.metadata import placement_text
 from reshard.sharding.nested import crd2idx, idx2crd, leaves, shape_div
 from reshard.text import suggest
 
+MAX_RANKS = 1 << 20  # of a mesh that a checkpoint is cut on
+
 
 class MeshDim(NamedTuple):
     """One dimension as shape:stride. It has several entries when it was flattened from dimensions that lie apart."""
@@ -223,6 +225,8 @@ class Mesh:
     @staticmethod
     def from_json(document: Mapping[str, Any]) -> Mesh:
         dims = [MeshDim.coalesced(d["name"], zip(d["shape"], d["stride"], strict=True)) for d in document["dims"]]
+        if prod(size for dim in dims for size in dim.shape) > MAX_RANKS:
+            raise InvalidError(f"A mesh has more ranks than the limit of {MAX_RANKS:,}.")
         permutation = document["ranks"] and tuple(document["ranks"])
         return object.__new__(Mesh)._set(dims, document["offset"], permutation, document["device"])
 

@@ -13,7 +13,14 @@ from itertools import product
 from math import prod
 
 from reshard.errors import InvalidError
-from reshard.sharding.box import Box, Shape, row_major_strides
+from reshard.sharding.box import Box, Shape, ceil_div, row_major_strides
+
+MAX_TILES = 1 << 22
+
+
+def check_tile_count(count: int) -> None:
+    if count > MAX_TILES:
+        raise InvalidError(f"A tensor has {count:,} chunks or shards, and the limit is {MAX_TILES:,}.")
 
 
 class CoverageError(InvalidError):
@@ -28,6 +35,7 @@ class Grid:
 
     @staticmethod
     def regular(shape: Shape, tile_shape: Shape) -> Grid:
+        check_tile_count(prod(max(ceil_div(size, step), 1) for size, step in zip(shape, tile_shape, strict=True)))
         return Grid(tuple((*range(0, size, step), size) for size, step in zip(shape, tile_shape, strict=True)))
 
     @staticmethod

@@ -46,7 +46,7 @@ def read_all(path):
     checkpoint = open_source(path)
     for value in checkpoint.objects.values():
         encode(value())
-    if all(tensor.nbytes <= SMALL for tensor in checkpoint.tensors.values()):
+    if all(t.nbytes <= SMALL and t.spec.shard_count(t.shape) < 10_000 for t in checkpoint.tensors.values()):
         survey(checkpoint.tensors.values())
         for tensor in checkpoint.tensors.values():
             tensor.spec.split(tensor.shape)

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.tensor import Tensor
+from reshard.documents import blaming
 from reshard.errors import RESTORE, DamagedError, InvalidError, ReshardError
 from reshard.formats import safetensors
 from reshard.formats.assets import find_assets
@@ -22,7 +23,6 @@ from reshard.formats.ranks.index import INDEX
 from reshard.formats.ranks.tensors import JoinedTensor
 from reshard.sharding.box import Shape
 from reshard.sharding.layout import Layout
-from reshard.sharding.layout_file import blaming
 from reshard.sharding.local import local_tensors
 from reshard.sharding.mesh import Mesh
 from reshard.sharding.mesh_spec import MeshShardingSpec

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import msgspec
 
 from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.documents import read_document
 from reshard.errors import InvalidError, ReshardError, warn
 from reshard.storage.places import PathLike, local_path
 from reshard.text import brief, count, some, suggest
-from reshard.transforms.recipes.documents import read_document
 from reshard.transforms.recipes.expressions import parse
 from reshard.transforms.recipes.run import Run
 from reshard.transforms.recipes.scope import Configs, Scope
