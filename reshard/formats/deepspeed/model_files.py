@@ -59,7 +59,7 @@ class ModelFiles:
     """Stages 1 and 2 save one file, with whole 16-bit parameters. Stage 3 saves one a rank, with empty stand-ins."""
 
     def __init__(self, folder: Folder, *, per_rank: bool) -> None:
-        self._folder, self._per_rank = folder, per_rank
+        self._folder = folder
         blob = folder.file(rank_model_file(0) if per_rank else MODEL_FILE)
         self.name, saved = blob.name, load_saved(blob)
         self._rank = cache(self._load_rank)
@@ -71,7 +71,9 @@ class ModelFiles:
             self.groups = [_shapes(group) for group in saved.get("param_shapes") or ()]
             self._views = {name: saved_tensor(node) for name, node in saved["module"].items()}
             self._positions = {name: position for position, name in enumerate(self._views)}
-            self._frozen = _shapes(saved.get("frozen_param_shapes") or {}) if per_rank else {}
+            # People copy stage 3's file to the other name, to load a universal checkpoint at stage 2.
+            self._partitioned = per_rank or self._has_stand_ins()
+            self._frozen = _shapes(saved.get("frozen_param_shapes") or {}) if self._partitioned else {}
             self._shared = dict(saved.get("shared_params") or ())
             self._buffers = set(saved.get("buffer_names") or ())
             self.round_robin = bool(_zero_config(saved).get("round_robin_gradients"))
@@ -107,8 +109,12 @@ class ModelFiles:
         for path, entry in self._first.others.items():
             entries.add(path, self._agreed(path, entry, ranks))
 
+    def _has_stand_ins(self) -> bool:
+        views = (self._views.get(name) for group in self.groups for name, shape in group.items() if prod(shape))
+        return any(view and view.shape == (0,) for view in views)
+
     def _is_stand_in(self, name: str, view: SavedTensor | None) -> bool:
-        return self._per_rank and view is not None and view.shape == (0,) and name not in self._buffers
+        return self._partitioned and view is not None and view.shape == (0,) and name not in self._buffers
 
     def _aliases(self, parameters: Iterable[str]) -> dict[str, str]:
         """``shared_params`` misses the second name of a module, which shows as a second view of the same bytes."""
@@ -122,7 +128,7 @@ class ModelFiles:
         for alias, owner in self._shared.items():
             view = self._views.get(alias)
             # It is made by comparing addresses, and all empty parameters have the same one.
-            if owner in stored and (self._per_rank or view is None or 0 not in view.shape):
+            if owner in stored and (self._partitioned or view is None or 0 not in view.shape):
                 aliases[alias] = owner
         return {alias: owner for alias, owner in aliases.items() if alias not in stored}
 

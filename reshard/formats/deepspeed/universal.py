@@ -31,6 +31,7 @@ from reshard.storage.folder import Folder
 from reshard.transforms.reshape import reshape
 
 _EXPECTED = "a file of a universal checkpoint"
+_MOMENTS = ("exp_avg", "exp_avg_sq")  # ds_to_universal always writes both
 
 
 def read_universal(folder: Folder) -> Checkpoint:
@@ -85,7 +86,8 @@ def _add_optimizer(
         wrapped = saved["optimizer_state_dict"] if "fp32_flat_groups" in saved else {**saved, "state": {}}
         groups = wrapped["param_groups"]
         steps: dict[str, float | None] = {}
-        if "partition_count" in saved:  # made by DeepSpeed, whose param groups list flat groups
+        by_deepspeed = "partition_count" in saved
+        if by_deepspeed:  # its param groups list flat groups, and ours list names
             members = [[name for number in group["params"] for name in model.groups[number]] for group in groups]
             for number, step in group_steps(groups, wrapped["state"], blob.name).items():
                 steps |= dict.fromkeys(model.groups[number], step)
@@ -96,7 +98,8 @@ def _add_optimizer(
     # A group's parameters all have the same kinds of state, so a file that one of them lacks is missing.
     expected = dict(stored)
     for names in members:
-        expected |= dict.fromkeys(names, sorted({key for name in names for key in stored[name]}))
+        keys = {key for name in names for key in stored[name]}.union(_MOMENTS if by_deepspeed else ())
+        expected |= dict.fromkeys(names, sorted(keys))
     for name, shape in shapes.items():
         for key in expected[name]:
             file, path = zero.file(f"{name}/{key}.pt"), state_path(name, key)

@@ -35,7 +35,6 @@ OPTIMIZERS = {
     "adamw": torch.optim.AdamW,
     "amsgrad": lambda groups: torch.optim.AdamW(groups, amsgrad=True),
     "sgd": lambda groups: torch.optim.SGD(groups, momentum=0.9),
-    "cpuadam": lambda groups: deepspeed.ops.adam.DeepSpeedCPUAdam(groups),  # compiles a kernel on first use
 }
 
 

@@ -134,6 +134,20 @@ def test_a_missing_or_cut_file_is_named(case, file, cli, tmp_path):
     assert file in "".join((outcome.out + outcome.err).split())
 
 
+def test_moments_that_all_parameters_lack_are_missed(cli, tmp_path):
+    tag = tag_copy("deepspeed-universal-from-zero3", tmp_path)
+    for file in tag.glob("zero/*/exp_avg_sq.pt"):
+        file.unlink()
+    assert "exp_avg_sq.pt is missing" in refusal(cli, tag, tmp_path)
+
+
+def test_a_stage_3_model_file_copied_to_the_other_name_changes_nothing(tmp_path):
+    case = "deepspeed-universal-from-zero3"
+    tag = tag_copy(case, tmp_path)
+    shutil.copy(tag / model_file(0), tag / MODEL_FILE)
+    assert_same_tensors(reshard.open(tag), with_steps(expected_tensors(case)))
+
+
 def test_what_a_missing_rank_did_not_hold_can_be_rescued(tmp_path):
     tag = tag_copy("deepspeed-zero2-bf16", tmp_path)
     (tag / optimizer_file(2, "bf16_")).unlink()
