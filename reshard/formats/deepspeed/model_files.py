@@ -19,7 +19,6 @@ from reshard.formats.pytorch.archive import load_saved
 from reshard.formats.pytorch.entries import as_checkpoint
 from reshard.formats.pytorch.per_rank import united_value
 from reshard.formats.pytorch.tensors import SavedTensor, as_shape, saved_tensor
-from reshard.formats.pytorch.values import entry_value
 from reshard.sharding.box import Shape, ceil_div
 from reshard.sharding.specs import unsharded
 from reshard.storage.folder import Folder
@@ -150,10 +149,7 @@ class ModelFiles:
             for key, value in saved.items()
             if key not in LAYOUT_KEYS and (value is not None or key not in _NONE_IF_UNUSED)
         }
-        config = rest.pop("ds_config", None)
         others = entries_of(as_checkpoint(rest, FORMAT_NAME, file))
-        if config is not None:  # one entry, not one for each setting
-            others["ds_config",] = partial(entry_value, config, file)
         module_entries = entries_of(as_checkpoint({"model": module} if module else {}, FORMAT_NAME, file))
         return _RankState(file, module_entries, others, saved.get("frozen_param_fragments") or {})
 

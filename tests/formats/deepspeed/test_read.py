@@ -63,11 +63,11 @@ def test_the_corpus_comes_out_bit_for_bit(case, tmp_path):
     assert opened.objects["global_steps"] == 2
 
 
-@pytest.mark.parametrize("case", ["deepspeed-zero2-aligned", "deepspeed-zero3-bf16"])
-def test_onto_another_mesh(case, tmp_path):
-    reshard.convert(checkpoint_of(case), tmp_path / "out.zarr", mesh="dp=5")
-    assert_same_tensors(reshard.open(tmp_path / "out.zarr"), with_steps(expected_tensors(case)))
-    assert reshard.diff(checkpoint_of(case), tmp_path / "out.zarr").equal
+@pytest.mark.parametrize(("case", "to"), [("deepspeed-zero2-aligned", "dcp"), ("deepspeed-zero3-bf16", "zarr")])
+def test_onto_another_mesh(case, to, tmp_path):
+    reshard.convert(checkpoint_of(case), tmp_path / "out", to=to, mesh="dp=5")
+    assert_same_tensors(reshard.open(tmp_path / "out"), with_steps(expected_tensors(case)))
+    assert reshard.diff(checkpoint_of(case), tmp_path / "out").equal
     part = reshard.open(checkpoint_of(case))["model.embed.weight"][3:30, 2:7]
     assert torch.equal(part, expected_tensors(case)["model.embed.weight"][3:30, 2:7])
 
