@@ -13,7 +13,7 @@ from reshard.transforms.views import crop
 
 # The first that matches the end of a name gives the dim that is cut, or None for a copy on each rank.
 _CUTS = {
-    r"(norm\.|\.layer_norm_)(weight|bias)": None,
+    r"(layernorm\.|\.[eh]norm\.|\.layer_norm_)(weight|bias)": None,  # not any norm: TP cuts that of a Mamba mixer
     r"\.(linear_proj|linear_fc2)\.bias\d*": None,
     r"\.router\.(weight|bias|expert_bias|local_tokens_per_expert)|\.gate_weight|position_embeddings\.weight": None,
     r"\.(linear_proj|linear_fc2)\.weight\d*": 1,

@@ -110,6 +110,7 @@ def norm_only(t, p, e):
         (norm_only, {"pp": 2, "num_layers": 4}, "4 layers, but the stages hold 0"),
         (lambda t, p, e: {NORM: whole(4 + t)}, {"tp": 2}, r"int32 \[4\] in .* but int32 \[5\]"),
         (lambda t, p, e: {EMBEDDING: whole(4, 2)} if t else {}, {"tp": 2}, "not in the files of all 2"),
+        (lambda *_: {"decoder.layers.0.mixer.norm.weight": whole(4)}, {"tp": 2}, "no parameter that reshard knows"),
         (lambda *_: {FC1: whole(4, 2)}, {"tp": 2}, "no linear_fc2 that fits it"),
     ],
 )
