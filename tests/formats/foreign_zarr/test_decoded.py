@@ -18,7 +18,7 @@ from zarr.codecs import BloscCodec, ZstdCodec
 
 import reshard
 from reshard.formats.foreign_zarr import decoded
-from reshard.storage.blob import Memory
+from reshard.storage.blob import Blob, Memory
 from reshard.storage.local import LocalFile
 from tests.support.tensors import numbered
 
@@ -32,6 +32,7 @@ def bytes_read(monkeypatch):
         read_into(blob, offset, out)
 
     monkeypatch.setattr(LocalFile, "read_into", counting)
+    monkeypatch.setattr(LocalFile, "read", Blob.read)  # which goes through read_into
     return counts
 
 
