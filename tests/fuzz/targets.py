@@ -7,10 +7,12 @@ import warnings
 import zipfile
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import reshard
 from reshard.checkpoint.objects import encode
 from reshard.engine.plan import survey
+from reshard.formats.pytorch import dcp_pickle
 from reshard.ops.reading import open_source
 
 CORPUS = Path(__file__).parent.parent / "corpus"
@@ -118,7 +120,9 @@ class DcpMetadata(Target):
         return [(self.CASE / ".metadata").read_bytes()]
 
     def run(self, data):
-        read_all(self.file(".metadata", data).parent)
+        # Large metadata takes another way, through the standard unpickler.
+        with mock.patch.object(dcp_pickle, "WORTHWHILE_BYTES", len(data) + zlib.crc32(data) % 2):
+            read_all(self.file(".metadata", data).parent)
 
 
 class Safetensors(Target):
