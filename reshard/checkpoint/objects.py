@@ -91,7 +91,7 @@ _MAPPINGS: dict[type, str] = {dict: "$dict", OrderedDict: "$ordered_dict", Count
 
 
 def encode(value: Any, depth: int = 0) -> Any:
-    """The tagged form of a value. Two values are the same, bit for bit and type for type, if their forms are."""
+    """The tagged form of a value."""
     if depth > MAX_NESTING:
         raise InvalidError(f"A value is nested more than {MAX_NESTING} deep, or holds itself.")
     kind = type(value)
@@ -165,7 +165,20 @@ def decode(form: Any) -> Any:
 
 
 def same_value(a: object, b: object) -> bool:
-    return repr(encode(a)) == repr(encode(b))  # as text, or 1, 1.0 and True would be the same, and 0.0 and -0.0
+    """Compared as text, or 1, 1.0 and True would be the same, and 0.0 and -0.0. A plain dict's order does not count."""
+
+    def unordered(pairs: list[Any]) -> str:
+        return f"[{','.join(sorted(map(text, pairs)))}]"
+
+    def text(form: Any) -> str:
+        if isinstance(form, list):
+            return f"[{','.join(map(text, form))}]"
+        if isinstance(form, dict) and len(form) == 1:
+            [(tag, content)] = form.items()
+            return f"{tag}{unordered(content) if tag in ('$dict', '$counter') else text(content)}"
+        return repr(form)
+
+    return text(encode(a)) == text(encode(b))
 
 
 def map_values(value: Any, change: Callable[[Any], object], depth: int = 0) -> Any:

@@ -54,6 +54,7 @@ def test_other_values_come_back_the_same(value):
 def test_sameness_is_of_type_and_bits():
     different = [1, 1.0, True, 0.0, -0.0, [1], (1,), float("nan"), "1"]
     assert [[same_value(a, b) for b in different] for a in different] == np.eye(len(different), dtype=bool).tolist()
+    assert same_value([{"a": 1, "b": 2}], [{"b": 2, "a": 1}])
 
 
 def test_what_needs_a_pickle_is_refused():
