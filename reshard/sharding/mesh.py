@@ -224,11 +224,17 @@ class Mesh:
 
     @staticmethod
     def from_json(document: Mapping[str, Any]) -> Mesh:
+        """Raises what ``parsing`` catches, if the document is not one that ``to_json`` gives."""
         dims = [MeshDim.coalesced(d["name"], zip(d["shape"], d["stride"], strict=True)) for d in document["dims"]]
-        if prod(size for dim in dims for size in dim.shape) > MAX_RANKS:
+        offset, permutation = document["offset"], None if document["ranks"] is None else tuple(document["ranks"])
+        numbers = [offset, *(permutation or ()), *(n for dim in dims for n in (*dim.shape, *dim.stride))]
+        if not all(_is_count(number, 0) for number in numbers) or not all(isinstance(dim.name, str) for dim in dims):
+            raise ValueError("a mesh has a name that is no text, or a number that is no count")
+        mesh = object.__new__(Mesh)._set(dims, offset, permutation, placement_text(document["device"]))
+        if mesh.size > MAX_RANKS:
             raise InvalidError(f"A mesh has more ranks than the limit of {MAX_RANKS:,}.")
-        permutation = document["ranks"] and tuple(document["ranks"])
-        return object.__new__(Mesh)._set(dims, document["offset"], permutation, document["device"])
+        mesh.rank([size - 1 for size in mesh.shape])  # the permutation must reach that far
+        return mesh
 
     def __str__(self) -> str:
         return ",".join(f"{name}={size}" for name, size in self.sizes.items())

@@ -2,13 +2,11 @@
 
 import random
 import re
-from pathlib import Path
 
 import pytest
 
 from tests.fuzz.targets import TARGETS
 
-FOUND = sorted((Path(__file__).parent / "found").glob("*/*"))
 NUMBERS = [b"0", b"1", b"-1", b"3", b"99999999999", b"1e3", b"null", b"[]", b'""']
 
 
@@ -33,6 +31,17 @@ def test_a_parser_raises_only_reshard_errors(name, tmp_path):
     assert not all([target(mutated(generator.choice(seeds), generator)) for _ in range(150)])  # noqa: C419
 
 
-@pytest.mark.parametrize("path", FOUND, ids=lambda path: f"{path.parent.name}/{path.name}")
-def test_what_fuzzing_found_is_refused(path, tmp_path):
-    assert not TARGETS[path.parent.name](tmp_path)(path.read_bytes())
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("index", b'"shape": [5, 2]', b'"shape": [6, 2]'),  # a grid that is shorter than its tensor
+        ("index", b'"shape": [4, 4]', b'"shape": [4, 5]'),  # boxes with a hole
+        ("index", b'"chunk_shape": [4, 3]', b'"chunk_shape": [0, 3]'),
+        ("index", b'"shape": [7, 3]', b'"shape": [70000000000, 3]'),  # more chunks than the limit
+        ("index", b'"ranks": null', b'"ranks": [0]'),
+    ],
+)
+def test_the_kinds_of_input_that_fuzzing_found_are_refused(name, old, new, tmp_path):
+    target = TARGETS[name](tmp_path)
+    seed = next(seed for seed in target.seeds() if old in seed)
+    assert not target(seed.replace(old, new))

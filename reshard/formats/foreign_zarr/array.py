@@ -17,11 +17,10 @@ from reshard.errors import RESTORE, DamagedError, damaged
 from reshard.formats.foreign_zarr.codecs import ZstdDecoder, decode_whole, fill_value
 from reshard.formats.foreign_zarr.decoded import ChunkCache, DecodedChunk, EncodedArray
 from reshard.formats.foreign_zarr.metadata import ArrayLayout, ShardLayout
-from reshard.formats.native.index import MAX_TILES
 from reshard.sharding.box import Shape, ceil_div, row_major_strides
 from reshard.sharding.metadata import ShardMetadata
 from reshard.sharding.specs import ListedShards, ShardingSpec, unsharded
-from reshard.sharding.tiling import Grid
+from reshard.sharding.tiling import MAX_TILES, Grid
 from reshard.storage.blob import Bytes, Extent
 from reshard.storage.folder import Folder
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import accumulate, groupby, pairwise
-from typing import Any
+from math import prod
+from typing import Annotated, Any
 
 import msgspec
 from zlib_ng.zlib_ng import crc32
@@ -12,15 +13,16 @@ from zlib_ng.zlib_ng import crc32
 from reshard.checkpoint.paths import EntryPath
 from reshard.errors import ReshardError, damaged, parsing
 from reshard.sharding.box import Box, Shape
-from reshard.sharding.tiling import Grid, Mosaic, Tiling
+from reshard.sharding.tiling import Grid, Mosaic, Tiling, check_tile_count, tile
 from reshard.storage.blob import Blob
 
 VERSION = 1
 ROOT = "zarr.json"
 RESERVED = "_reshard"
 BLOCK_SIZE = 1 << 20
-MAX_TILES = 1 << 26
 
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Positive = Annotated[int, msgspec.Meta(gt=0)]
 Progression = tuple[int, int, int]  # first, step, count
 
 
@@ -28,16 +30,23 @@ class TensorRecord(msgspec.Struct, omit_defaults=True):
     name: str
     shape: Shape
     dtype: str
-    spec: int  # in Index.specs
-    writers: int  # in Index.writers
+    spec: Count  # in Index.specs
+    writers: Count  # in Index.writers
     array: str | None = None  # the zarr array that holds it, in chunks of chunk_shape; or else
-    chunk_shape: Shape | None = None
-    tiling: int | None = None  # in Index.tilings: the tiles that lie in packs
+    chunk_shape: tuple[Positive, ...] | None = None
+    tiling: Count | None = None  # in Index.tilings: the tiles that lie in packs
     unpadded_shape: Shape | None = None
+
+    def check(self) -> None:
+        in_array = self.array is not None and self.chunk_shape is not None and len(self.chunk_shape) == len(self.shape)
+        in_packs = self.array is None and self.chunk_shape is None
+        unpadded = Box.whole(self.shape if self.unpadded_shape is None else self.unpadded_shape)
+        if not (in_array if self.tiling is None else in_packs) or not unpadded.fits(self.shape):
+            raise ValueError(f"the record of {self.name!r} contradicts itself")
 
 
 class TilingRecord(msgspec.Struct, omit_defaults=True):
-    grid: list[list[tuple[int, int]]] | None = None  # for each dim, runs of (length, count); or else
+    grid: list[list[tuple[Positive, Positive]]] | None = None  # for each dim, runs of (length, count); or else
     boxes: list[tuple[Shape, Shape]] | None = None
 
     @staticmethod
@@ -47,13 +56,19 @@ class TilingRecord(msgspec.Struct, omit_defaults=True):
         lengths = ([stop - start for start, stop in pairwise(cuts)] for cuts in tiling.cuts)
         return TilingRecord(grid=[[(length, len(list(run))) for length, run in groupby(dim)] for dim in lengths])
 
-    def tiling(self) -> Tiling:
+    def tiling(self, shape: Shape) -> Tiling:
+        """Refuses tiles that do not cover ``shape`` exactly."""
         if self.grid is None:
-            return Mosaic(tuple(Box(*box) for box in self.boxes or ()))
-        if sum(count for dim in self.grid for _, count in dim) > MAX_TILES:
-            raise ValueError("too many tiles")
+            mosaic = Mosaic(tuple(Box(*box) for box in self.boxes or ()))
+            if len(tile(shape, mosaic.tiles)[0]) != len(mosaic) or not all(box.fits(shape) for box in mosaic):
+                raise ValueError("a tile is empty, or listed twice")
+            return mosaic
+        check_tile_count(prod(max(sum(count for _, count in dim), 1) for dim in self.grid))
         lengths = ((length for length, count in dim for _ in range(count)) for dim in self.grid)
-        return Grid(tuple(tuple(accumulate(dim, initial=0)) for dim in lengths))
+        grid = Grid(tuple(tuple(accumulate(dim, initial=0)) for dim in lengths))
+        if tuple(cuts[-1] for cuts in grid.cuts) != shape:
+            raise ValueError("a grid does not fit its tensor")
+        return grid
 
 
 class Span(msgspec.Struct):
@@ -66,7 +81,7 @@ class Span(msgspec.Struct):
 
 class Index(msgspec.Struct):
     id: str  # random; the writers' tables repeat it, so that files of two checkpoints cannot mix
-    block_size: int = BLOCK_SIZE
+    block_size: Positive = BLOCK_SIZE
     tensors: list[TensorRecord] = []
     aliases: dict[str, str] = {}
     objects: list[tuple[str, Span]] = []
@@ -114,4 +129,7 @@ def decode_root(blob: Blob) -> Index:
             )
         if root["version"] != VERSION or root["crc32"] != _checksum(root["index"]):
             raise damaged(blob.name, "fails its checksum")
-        return msgspec.convert(root["index"], Index)
+        index = msgspec.convert(root["index"], Index)
+        for record in index.tensors:
+            record.check()
+        return index

@@ -18,12 +18,14 @@ from reshard.formats.native.arrays import EXTRAS, chunk_key, pack_name, table_na
 from reshard.formats.native.audit import audit
 from reshard.formats.native.index import ROOT, Span, TensorRecord, decode_root
 from reshard.formats.native.table import Table
-from reshard.sharding.box import Box, ceil_div
+from reshard.sharding.box import Box, Shape, ceil_div
 from reshard.sharding.mesh_spec import spec_from_json
 from reshard.sharding.specs import ShardingSpec
 from reshard.sharding.tiling import Grid, Tiling
 from reshard.storage.blob import Blob, Chunked, Extent
 from reshard.storage.folder import Folder
+
+_INDEX = "the index of a reshard checkpoint"
 
 
 class _Store:
@@ -39,13 +41,15 @@ class _Store:
         self.pack = cache(self._pack)
         self._first_tiles = [list(accumulate((run[2] for run in runs), initial=0)) for runs in self.index.writers]
 
-    def _spec(self, number: int) -> ShardingSpec:
-        with parsing(self.root.name, "the index of a reshard checkpoint"):
-            return spec_from_json(self.index.specs[number])
+    def _spec(self, number: int, shape: Shape) -> ShardingSpec:
+        with parsing(self.root.name, _INDEX):
+            spec = spec_from_json(self.index.specs[number])
+            spec.tiling(shape)  # which proves that it fits
+            return spec
 
-    def _tiling(self, number: int) -> Tiling:
-        with parsing(self.root.name, "the index of a reshard checkpoint"):
-            return self.index.tilings[number].tiling()
+    def _tiling(self, number: int, shape: Shape) -> Tiling:
+        with parsing(self.root.name, _INDEX):
+            return self.index.tilings[number].tiling(shape)
 
     def _table(self, writer: int) -> Table:
         return Table(self.folder.file(chunk_key(table_name(writer), (0,))), self.index.id, writer)
@@ -85,18 +89,18 @@ class _NativeTensor(TiledTensor):
 
     @property
     def spec(self) -> ShardingSpec:
-        return self._store.spec(self._record.spec)
+        return self._store.spec(self._record.spec, self.shape)
 
     @cached_property
     def tiling(self) -> Tiling:
         if self._record.tiling is not None:
-            return self._store.tiling(self._record.tiling)
-        with parsing(self._store.root.name, "the index of a reshard checkpoint"):
+            return self._store.tiling(self._record.tiling, self.shape)
+        with parsing(self._store.root.name, _INDEX):
             return _chunk_grid(self.shape, self._record.chunk_shape or ())
 
     def locate(self, number: int) -> Data:
         store, record, tiling = self._store, self._record, self.tiling
-        with parsing(store.root.name, "the index of a reshard checkpoint"):
+        with parsing(store.root.name, _INDEX):
             writer = store.writer(record, number)
             row = store.table(writer).row(self._number, number)
             if record.array is not None and isinstance(tiling, Grid):
@@ -116,7 +120,7 @@ _chunk_grid = lru_cache(maxsize=256)(Grid.regular)
 def read(folder: Folder) -> Checkpoint:
     store = _Store(folder)
     index = store.index
-    with parsing(store.root.name, "the index of a reshard checkpoint"):
+    with parsing(store.root.name, _INDEX):
         tensors: dict[str, Tensor] = {
             record.name: _NativeTensor(store, number, record) for number, record in enumerate(index.tensors)
         }
