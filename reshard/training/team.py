@@ -27,7 +27,7 @@ from reshard.errors import DamagedError, InvalidError, ReshardError
 
 T = TypeVar("T")
 
-_CONTROL = 0  # the tag of this module's messages
+_CONTROL, _NEVER_SENT = 0, 3  # tags; 1 and 2 are for the tiles that peers exchange
 _PATIENCE = timedelta(days=1)  # for ranks that are at work; one that dies closes its connections, which shows at once
 _NEIGHBOURS = 32
 _POLL_SECONDS = 2.0
@@ -230,7 +230,11 @@ class RankTeam:
         try:
             yield
         except BaseException:
-            self.broken, self._gloo = self.size > 1, None
+            if self.size > 1:
+                # gloo has no call to close its connections, but closes them all when a wait times out.
+                with suppress(ReshardError):
+                    self.receive(None, torch.zeros(1, device="cpu"), _NEVER_SENT, timedelta(milliseconds=1))
+                self.broken = True
             raise
 
 

@@ -191,3 +191,25 @@ def test_an_error_that_nobody_looks_at_fails_the_process(tmp_path):
     assert done.returncode == 1
     assert "the async_save to" in done.stderr and "No space left" in done.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["kept"]
+
+
+class Interrupted:
+    def state_dict(self):
+        if dist.get_rank() == 1:
+            raise KeyboardInterrupt
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def lose_a_rank(folder):
+    with pytest.raises((KeyboardInterrupt, reshard.ReshardError)) as outcome:
+        reshard.save({"w": torch.ones(2), "object": Interrupted()}, folder / "lost")
+    return outcome.typename, "lost contact" in str(outcome.value)
+
+
+def test_a_rank_that_leaves_in_the_middle_does_not_keep_the_others_waiting(tmp_path):
+    lost = ("ReshardError", True)
+    assert run_ranks(3, lose_a_rank, tmp_path) == [lost, ("KeyboardInterrupt", False), lost]
+    assert not list(tmp_path.iterdir())
