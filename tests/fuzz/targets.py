@@ -48,6 +48,8 @@ def read_all(path):
     checkpoint = open_source(path)
     for value in checkpoint.objects.values():
         encode(value())
+    for tensor in checkpoint.tensors.values():
+        tensor.check_coverage()
     if all(t.nbytes <= SMALL and t.spec.shard_count(t.shape) < 10_000 for t in checkpoint.tensors.values()):
         survey(checkpoint.tensors.values())
         for tensor in checkpoint.tensors.values():
