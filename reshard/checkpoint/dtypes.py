@@ -1,9 +1,10 @@
 """Element types, under torch's names. Every one is stored little-endian."""
 
 from dataclasses import dataclass
+from functools import cache, cached_property
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,12 +16,19 @@ Array = NDArray[Any]
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:
     name: str
-    numpy: np.dtype[Any]
+    itemsize: int
     safetensors: str | None
 
-    @property
-    def itemsize(self) -> int:
-        return self.numpy.itemsize
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        """For arithmetic. ml_dtypes can take a second to import, which a run that only moves bytes is spared."""
+        scalar: type[np.generic] = getattr(np if hasattr(np, self.name) else import_module("ml_dtypes"), self.name)
+        return np.dtype(scalar)
+
+    @cached_property
+    def bits(self) -> np.dtype[Any]:
+        """For moving and comparing."""
+        return _bits_dtype(self.itemsize)
 
     @property
     def is_castable(self) -> bool:
@@ -34,31 +42,29 @@ class DType:
         return dtype_named, (self.name,)  # there is one object for each type
 
 
-DTYPES = {
-    name: DType(name, np.dtype(getattr(np, name, None) or getattr(ml_dtypes, name)), safetensors)
-    for name, safetensors in {
-        "float64": "F64",
-        "float32": "F32",
-        "float16": "F16",
-        "bfloat16": "BF16",
-        "float8_e4m3fn": "F8_E4M3",
-        "float8_e4m3fnuz": "F8_E4M3FNUZ",
-        "float8_e5m2": "F8_E5M2",
-        "float8_e5m2fnuz": "F8_E5M2FNUZ",
-        "float8_e8m0fnu": "F8_E8M0",
-        "complex128": None,
-        "complex64": "C64",
-        "int64": "I64",
-        "int32": "I32",
-        "int16": "I16",
-        "int8": "I8",
-        "uint64": "U64",
-        "uint32": "U32",
-        "uint16": "U16",
-        "uint8": "U8",
-        "bool": "BOOL",
-    }.items()
-}
+_TYPES = (
+    ("float64", 8, "F64"),
+    ("float32", 4, "F32"),
+    ("float16", 2, "F16"),
+    ("bfloat16", 2, "BF16"),
+    ("float8_e4m3fn", 1, "F8_E4M3"),
+    ("float8_e4m3fnuz", 1, "F8_E4M3FNUZ"),
+    ("float8_e5m2", 1, "F8_E5M2"),
+    ("float8_e5m2fnuz", 1, "F8_E5M2FNUZ"),
+    ("float8_e8m0fnu", 1, "F8_E8M0"),
+    ("complex128", 16, None),
+    ("complex64", 8, "C64"),
+    ("int64", 8, "I64"),
+    ("int32", 4, "I32"),
+    ("int16", 2, "I16"),
+    ("int8", 1, "I8"),
+    ("uint64", 8, "U64"),
+    ("uint32", 4, "U32"),
+    ("uint16", 2, "U16"),
+    ("uint8", 1, "U8"),
+    ("bool", 1, "BOOL"),
+)
+DTYPES = {fields[0]: DType(*fields) for fields in _TYPES}
 
 _SHORT_NAMES = {
     "float64": ("fp64", "f64", "double"),
@@ -87,4 +93,9 @@ def parse_float_dtype(name: object) -> DType:
 
 def bits(array: Array) -> Array:
     """The same memory as plain integers, which copy fast and compare exactly (NaN payloads, -0.0)."""
-    return array.view(f"u{array.itemsize}" if array.itemsize <= 8 else f"V{array.itemsize}")
+    return array.view(_bits_dtype(array.itemsize))
+
+
+@cache
+def _bits_dtype(itemsize: int) -> np.dtype[Any]:
+    return np.dtype(f"u{itemsize}" if itemsize <= 8 else f"V{itemsize}")

@@ -1,5 +1,6 @@
 """The process around a command. Exit status: 0 done or equal, 1 a difference or damage was found, 2 refused."""
 
+import gc
 import io
 import os
 import signal
@@ -59,6 +60,7 @@ def _run_in_team() -> int:
 
 
 def main() -> None:
+    gc.set_threshold(1_000_000)  # planning makes objects by the million, and hardly any garbage
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     for stream in (sys.stdout, sys.stderr):

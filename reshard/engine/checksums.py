@@ -74,6 +74,9 @@ class ChecksumError(DamagedError):
         super().__init__(f"Tensor {tensor!r} is damaged: {extent.mismatch(block)}", extent.blob.name)
         self.tensor, self.extent, self.block = tensor, extent, block
 
+    def __reduce__(self) -> tuple[type[DamagedError], tuple[str, str | None]]:
+        return DamagedError, (str(self), self.file)  # an extent cannot go to another process
+
 
 def _raise(error: ChecksumError) -> None:
     raise error

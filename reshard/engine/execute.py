@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -26,6 +26,7 @@ T = TypeVar("T")
 Advance = Callable[[int], None]  # told of each task's bytes, from any thread
 
 _MAX_SLICE_OVERREAD = 2 << 20
+_SMALL_BAND = 256 << 10  # tasks of such bands take turns: their threads would only pass the GIL back and forth
 
 
 @dataclass(eq=False)
@@ -67,7 +68,7 @@ class Executor:
         advance: Advance | None = None,
     ) -> None:
         """Run groups of jobs, with no pause between them. ``finished`` gets each one's number and unchecked blocks."""
-        lock = threading.Lock()
+        lock, turn = threading.Lock(), threading.Lock()
 
         def all_tasks() -> Iterator[tuple[_Running, Task]]:
             for number, jobs in parcels.items():
@@ -79,8 +80,9 @@ class Executor:
         def run_task(item: tuple[_Running, Task], reader: Reader) -> None:
             parcel, task = item
             reader.ledger = parcel.ledger
-            _run_bands(task, reader, parcel.remote)
             nbytes = sum(band.numel * job.itemsize for job, band in task)
+            with turn if nbytes < len(task) * _SMALL_BAND and not parcel.remote else nullcontext():
+                _run_bands(task, reader, parcel.remote)
             with lock:
                 parcel.bytes_left -= nbytes
                 last = not parcel.bytes_left

@@ -22,7 +22,7 @@ from operator import mul
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from reshard.checkpoint.dtypes import Array, bits
+from reshard.checkpoint.dtypes import Array
 from reshard.checkpoint.pieces import leaves
 from reshard.checkpoint.tensor import Tensor
 from reshard.engine.checksums import Digest
@@ -151,7 +151,7 @@ class WriteJob(Job):
                     self._store(positions, part, flat_bytes(source))
                 else:
                     with reader.scratch(part.lengths, self.tensor.dtype) as packed:
-                        np.copyto(bits(packed), bits(source))
+                        np.copyto(packed, source)
                         self._store(positions, part, flat_bytes(packed))
 
     def _store(self, positions: list[int], part: Box, data: Bytes) -> None:

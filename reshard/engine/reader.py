@@ -1,4 +1,7 @@
-"""Turns pieces into elements. This is the only place where tensor data is read."""
+"""Turns pieces into elements. This is the only place where tensor data is read.
+
+The arrays that it lends hold plain bits: view them as ``dtype.numpy`` to compute with them.
+"""
 
 from __future__ import annotations
 
@@ -49,7 +52,7 @@ class Reader:
     def scratch(self, shape: Shape, dtype: DType) -> Iterator[Array]:
         """A row-major array of at most one band."""
         with self.buffer() as buffer:
-            yield np.ndarray(shape, dtype.numpy, buffer)
+            yield np.ndarray(shape, dtype.bits, buffer)
 
     @contextmanager
     def band(self, tensor: Tensor, box: Box) -> Iterator[Array]:
@@ -92,11 +95,11 @@ class Reader:
             with self.scratch(part.lengths, source_dtype) as other:
                 if isinstance(rest, Mapped):
                     self._fill(rest.source, corner, other)
-                    rest.apply(other, target)
+                    rest.apply(other.view(source_dtype.numpy), target.view(rest.dtype.numpy))
                 elif isinstance(rest, Replicas):
                     self._compare(rest, corner, target, other)
                 elif isinstance(rest, Reduced):
-                    self._reduce(rest, corner, target, other)
+                    self._reduce(rest, corner, target.view(rest.dtype.numpy), other.view(rest.dtype.numpy))
 
     def _compare(self, replicas: Replicas, origin: Shape, out: Array, other: Array) -> None:
         self._fill(replicas.sources[0], origin, out)
@@ -147,7 +150,7 @@ class Reader:
         extent = data.extent
         blob, start = extent.blob, extent.start + data.offset
         if isinstance(blob, Rearranged):
-            self._read_rearranged(blob, start // data.dtype.itemsize, out.view(data.dtype.numpy))
+            self._read_rearranged(blob, start // data.dtype.itemsize, out.view(data.dtype.bits))
             return
         if not (blob.remote and self.prefetched.read_into(blob, start, out)):
             blob.read_into(start, out)
@@ -165,7 +168,7 @@ def _in_place(data: Strided, shape: Shape) -> Array | None:
     """A view of elements that are in memory and need no check."""
     extent = data.extent
     if isinstance(extent.blob, Memory) and not len(extent.crcs):
-        return np.ndarray(shape, data.dtype.numpy, extent.blob.buffer, extent.start + data.offset, data.strides)
+        return np.ndarray(shape, data.dtype.bits, extent.blob.buffer, extent.start + data.offset, data.strides)
     return None
 
 

@@ -74,10 +74,10 @@ def convert(
     shard_size = None if max_shard_size is None else size_in_bytes(max_shard_size, "--max-shard-size")
     options = WriteOptions(packed, shard_size)
     placed = mesh is not None or layout is not None
-    _check_options(format, options, placed=placed, assets=assets_from is not None)
+    check_write_options(format, options, placed=placed, assets=assets_from is not None)
 
     source = open_source(src, reading)
-    checkpoint = apply_reading(source if assets_from is None else _with_assets(source, assets_from), reading)
+    checkpoint = apply_reading(source if assets_from is None else with_assets(source, assets_from), reading)
     if placed:
         checkpoint = place(checkpoint, mesh, layout)
     elif not format.sharded:
@@ -118,7 +118,7 @@ def convert(
     )
 
 
-def _check_options(format: Format, options: WriteOptions, *, placed: bool, assets: bool) -> None:
+def check_write_options(format: Format, options: WriteOptions, *, placed: bool, assets: bool) -> None:
     """An option that the format would ignore is a mistake about what will come out."""
     misplaced = {
         "--mesh or --layout": (placed, [name for name, other in TARGETS.items() if other.sharded]),
@@ -133,7 +133,7 @@ def _check_options(format: Format, options: WriteOptions, *, placed: bool, asset
             )
 
 
-def _with_assets(checkpoint: Checkpoint, path: PathLike) -> Checkpoint:
+def with_assets(checkpoint: Checkpoint, path: PathLike) -> Checkpoint:
     folder, file = locate(path)
     if file:
         raise ReshardError(f"--assets-from takes a folder, and {path} is a file. Give {folder}.")

@@ -75,13 +75,14 @@ class _CompareJob(Job):
 
     def run(self, band: Box, reader: Reader) -> None:
         with reader.band(self.tensor, band) as a, reader.band(self.other, band) as b:
-            if not np.array_equal(bits(a), bits(b)):
+            if not np.array_equal(a, b):
                 # In small parts, as measuring makes several double-precision copies.
                 for part in Box.whole(band.lengths).bands(reader.band_bytes // 64):
                     self._measure(a[part.slices], b[part.slices], part.shifted(band.offsets))
 
     def _measure(self, a: Array, b: Array, box: Box) -> None:
-        differs = np.asarray(bits(a) != bits(b))
+        differs = np.asarray(a != b)
+        a, b = a.view(self.tensor.dtype.numpy), b.view(self.tensor.dtype.numpy)
         wide = np.complex128 if a.dtype.kind == "c" else np.float64
         with np.errstate(all="ignore"):
             if a.dtype.kind in "iu":  # exact, even where a double cannot tell the two apart

@@ -45,7 +45,7 @@ def patterns(given: Patterns) -> list[str]:
     return [given] if isinstance(given, str) else list(given or ())
 
 
-def _check(reading: Mapping[str, object]) -> None:
+def check_reading(reading: Mapping[str, object]) -> None:
     for option in reading.keys() - Reading.__annotations__.keys():
         raise InvalidError(f"There is no option {option!r}.{suggest(option, Reading.__annotations__)}")
     for option, choices in (("replicas", ("check", "first")), ("missing_chunks", ("error", "fill"))):
@@ -60,7 +60,7 @@ def _check(reading: Mapping[str, object]) -> None:
 def open_source(path: PathLike, reading: Reading | None = None) -> Checkpoint:
     """The checkpoint as it is stored."""
     reading = reading or {}
-    _check(reading)
+    check_reading(reading)
     also = reading.get("also") or ()
     source = Source(*locate_together(path, [also] if isinstance(also, str | os.PathLike) else also))
     if (layout := reading.get("from_layout")) is not None:

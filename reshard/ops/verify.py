@@ -65,7 +65,7 @@ class _CheckJob(Job):
         for box in (piece.box for piece in self.tensor.pieces(band)):
             try:
                 with reader.band(self.tensor, box) as elements:
-                    if self._finite and (bad := ~np.isfinite(elements)).any():
+                    if self._finite and (bad := ~np.isfinite(elements.view(self.tensor.dtype.numpy))).any():
                         first = np.add(np.unravel_index(bad.argmax(), box.lengths), box.offsets)
                         self.not_finite.append((tuple(map(int, first)), int(bad.sum())))
             except DamagedError as error:

@@ -12,10 +12,11 @@ from pathlib import Path
 from reshard.errors import ReshardError, damaged
 from reshard.storage.blob import Blob, Bytes
 from reshard.storage.folder import Folder
-from reshard.storage.posix import Descriptor
+from reshard.storage.posix import Descriptor, will_need
 
 MAX_OPEN_FILES = 64  # for each checkpoint; macOS allows a process 256 in all
 _SMALL_READ = 64 << 10
+_READ_AHEAD = 2 << 20
 
 _Opener = Callable[[str, str], Descriptor]
 
@@ -42,6 +43,7 @@ class LocalFile(Blob):
         self.name = path
         self._open = opener
         self._status: tuple[int, str] | None = None
+        self._last_header, self._window = -_READ_AHEAD, -1
 
     def _stat(self) -> tuple[int, str]:
         if self._status is None:
@@ -66,9 +68,17 @@ class LocalFile(Blob):
         if size is not None and 0 <= size <= _SMALL_READ and offset >= 0:  # a header for each of many shards
             with suppress(OSError, OverflowError):
                 handle = self._open(self.name, self._stat()[1])
+                self._read_ahead(handle, offset)
                 if len(data := os.pread(handle.fd, size, offset)) == size > 0:
                     return data
         return super().read(offset, size)
+
+    def _read_ahead(self, handle: Descriptor, offset: int) -> None:
+        """Headers that lie close together mean small shards, whose file a disk gives far sooner in one sweep."""
+        window, last, self._last_header = offset // _READ_AHEAD, self._last_header, offset
+        if _SMALL_READ // 16 < abs(offset - last) < 4 * _SMALL_READ and window != self._window:
+            self._window = window
+            will_need(handle.fd, window * _READ_AHEAD, 2 * _READ_AHEAD)
 
     def read_into(self, offset: int, out: Bytes) -> None:
         try:

@@ -50,6 +50,11 @@ def start_writeback(fd: int) -> None:
         _sync_file_range(fd, 0, 0, _SYNC_FILE_RANGE_WRITE)
 
 
+def will_need(fd: int, offset: int, size: int) -> None:
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(fd, offset, size, os.POSIX_FADV_WILLNEED)
+
+
 def sync(path: Path) -> None:
     """Make one file, or one folder's list of names, durable."""
     handle = Descriptor(os.open(path, os.O_RDONLY))

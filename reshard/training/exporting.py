@@ -12,8 +12,8 @@ from reshard.engine.budget import size_in_bytes
 from reshard.errors import InvalidError, warn
 from reshard.formats.base import Format, WriteOptions
 from reshard.formats.registry import TARGETS, target_format
-from reshard.ops.convert import _check_options, _with_assets
-from reshard.ops.reading import Reading, _check, apply_reading
+from reshard.ops.convert import check_write_options, with_assets
+from reshard.ops.reading import Reading, apply_reading, check_reading
 from reshard.storage.blob import Extent, Memory
 from reshard.storage.places import PathLike, base_name
 from reshard.text import count, some
@@ -42,7 +42,7 @@ class Output:
         max_shard_size: int | str | None = None,
         assets_from: PathLike | None = None,
     ) -> Output:
-        _check(reading)
+        check_reading(reading)
         for option in reading.keys() & _FOR_FILES:
             raise InvalidError(f"{option} is an option for reading files, and does not apply to saving. Leave it out.")
         name = base_name(path)
@@ -50,7 +50,7 @@ class Output:
         format = target_format(to or (None if implied else "zarr"), name)
         shard_size = None if max_shard_size is None else size_in_bytes(max_shard_size, "max_shard_size")
         options = WriteOptions(packed, shard_size)
-        _check_options(format, options, placed=False, assets=assets_from is not None)
+        check_write_options(format, options, placed=False, assets=assets_from is not None)
         return Output(format, options, reading, assets_from)
 
     @property
@@ -77,7 +77,7 @@ class Output:
     def shaped(self, checkpoint: Checkpoint) -> Checkpoint:
         checkpoint = replace(checkpoint, assets=_in_memory(self.assets))
         if self.assets_from is not None:
-            checkpoint = _with_assets(checkpoint, self.assets_from)
+            checkpoint = with_assets(checkpoint, self.assets_from)
         if self.model:
             if others := [name for name in checkpoint.names if not name.startswith(self.model)]:
                 warn(

@@ -11,13 +11,13 @@ import torch.distributed as dist
 from reshard.checkpoint.paths import flat_name
 from reshard.errors import ReshardError, warn
 from reshard.ops.reading import Reading, read_checkpoint
+from reshard.pause import without_gc
 from reshard.storage.places import PathLike
 from reshard.text import count, natural_order, some, suggest
 from reshard.training import background
 from reshard.training.filling import Filling
 from reshard.training.live import Describer, Readings, common_readings
 from reshard.training.matching import Matching
-from reshard.training.pause import without_gc
 from reshard.training.state import State
 from reshard.training.stored import Stored
 from reshard.training.team import RankTeam, team_of

@@ -41,17 +41,19 @@ class _Exposed:
 
 
 def array_of(tensor: torch.Tensor, dtype: DType) -> Array:
-    """The memory of a tensor that is in reach and not empty."""
+    """The memory of a tensor that is in reach and not empty, as bits."""
     if not tensor.data_ptr():
         raise RuntimeError("A tensor's storage has been freed. Bring offloaded state back before saving or loading.")
-    return np.asarray(_Exposed(tensor, dtype.itemsize)).view(dtype.numpy)
+    return np.asarray(_Exposed(tensor, dtype.itemsize)).view(dtype.bits)
 
 
 def copy_of(tensor: torch.Tensor) -> Array:
     dtype = dtype_named(tensor.dtype)
     if not tensor.numel():
         return np.empty(tensor.shape, dtype.numpy)
-    return array_of(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach()), dtype)
+    return array_of(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach()), dtype).view(
+        dtype.numpy
+    )
 
 
 @cache
@@ -163,7 +165,7 @@ class _UploadJob(Job):
     def run(self, band: Box, reader: Reader) -> None:
         out = self._out
         with _host_buffer(band.numel * self.itemsize, pinned=out.is_cuda) as buffer:
-            reader.read_into(self.tensor, band, buffer.numpy().view(self.tensor.dtype.numpy).reshape(band.lengths))
+            reader.read_into(self.tensor, band, buffer.numpy().view(self.tensor.dtype.bits).reshape(band.lengths))
             with _copying(out.device), torch.inference_mode(out.is_inference()):
                 out[band.within(self.box).slices].copy_(buffer.view(out.dtype).view(band.lengths), out.is_cuda)
 

@@ -11,11 +11,11 @@ from typing import Any, Unpack
 import torch.distributed as dist
 
 from reshard.ops.reading import Reading
+from reshard.pause import without_gc
 from reshard.storage.places import PathLike
 from reshard.training import background
 from reshard.training.exporting import Output
 from reshard.training.gathering import Contents, contents_of
-from reshard.training.pause import without_gc
 from reshard.training.runs import check_keep, prune_checkpoints, run_folder_of
 from reshard.training.saving import Saving
 from reshard.training.state import State

@@ -5,6 +5,7 @@ from functools import cache, partial
 from math import prod
 
 import msgspec
+import numpy as np
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.dtypes import DTYPES, DType
@@ -23,7 +24,7 @@ from reshard.storage.folder import Folder
 from reshard.text import natural_order
 
 _ARRAY = ".zarray"
-_DTYPES = {dtype.numpy.str: dtype for dtype in DTYPES.values() if dtype.numpy.isbuiltin == 1} | {
+_DTYPES = {dtype.numpy.str: dtype for dtype in DTYPES.values() if hasattr(np, dtype.name)} | {
     "bfloat16": DTYPES["bfloat16"]
 }
 _MAX_CHUNKS_PER_DIM = 1 << 20

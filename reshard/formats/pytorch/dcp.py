@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import pairwise
@@ -29,6 +27,7 @@ from reshard.formats.pytorch.entries import unsupported
 from reshard.formats.pytorch.inert import Size, global_name
 from reshard.formats.pytorch.per_rank import united_value
 from reshard.formats.pytorch.tensors import as_shape
+from reshard.pause import without_gc
 from reshard.sharding.box import Box, Shape
 from reshard.storage.blob import Blob
 from reshard.storage.folder import Folder
@@ -67,25 +66,13 @@ def read_metadata(folder: Folder, key: str = METADATA) -> Metadata:
             blob.name,
         )
     refuse_placeholder(blob)
-    with parsing(blob.name, _EXPECTED), _collector_paused():
+    with parsing(blob.name, _EXPECTED), without_gc():
         metadata = Metadata(blob.name, dict(load_metadata(blob.read(), blob.name).state))
         described = metadata.fields.pop("state_dict_metadata")
         _read_entries(metadata, described, _items(metadata, folder))
         _read_paths(metadata, described.keys())
         described.clear()
     return metadata
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Metadata makes objects by the million, and the collector's passes over them would double the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _placement(file_name: str) -> str | None:

@@ -118,7 +118,7 @@ def saved_tensor(node: object) -> SavedTensor | None:
     else:
         dtype, rest = dtype_named(_STORAGE_DTYPES.get(storage.kind.name, storage.kind.name)), args[6:]
     flags = (rest[0] if rest else None) or {}
-    conj, neg = bool(flags.get("conj")) and dtype.numpy.kind == "c", bool(flags.get("neg"))
+    conj, neg = bool(flags.get("conj")) and dtype.name.startswith("complex"), bool(flags.get("neg"))
     if neg and dtype.name == "bool":
         raise ValueError("a tensor of bools is negated")
     return SavedTensor(storage, dtype, as_shape(shape), index(offset), as_shape(strides), conj, neg)

@@ -20,8 +20,8 @@ from reshard.formats.base import Format, Source
 from reshard.formats.ranks.index import FILE_NAME, ID, INDEX, OBJECTS, RANK, Index, file_name, unsealed
 from reshard.formats.ranks.tensors import JoinedTensor
 from reshard.formats.ranks.write import write
-from reshard.sharding.layout import MAX_RANKS
 from reshard.sharding.local import LocalTensor, local_tensors
+from reshard.sharding.mesh import MAX_RANKS
 from reshard.sharding.mesh_spec import MeshShardingSpec, spec_from_json
 from reshard.storage.folder import Folder
 

@@ -20,8 +20,8 @@ from reshard.formats.ranks.index import ID, INDEX, OBJECTS, RANK, Index, TensorR
 from reshard.formats.ranks.tensors import LocalView
 from reshard.formats.safetensors import FilePlan, plan_file
 from reshard.sharding.box import Box, Shape, row_major_strides
-from reshard.sharding.layout import MAX_RANKS
 from reshard.sharding.local import LocalTensor, local_tensors
+from reshard.sharding.mesh import MAX_RANKS
 from reshard.sharding.mesh_spec import MeshShardingSpec
 from reshard.sharding.specs import ListedShards, ShardingSpec
 

@@ -1,4 +1,4 @@
-"""Keeping Python's garbage collector out of the time for which training waits."""
+"""Keeping Python's garbage collector out of the time for which a user, or a training job, waits."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_gc() -> Iterator[None]:
-    """Planning makes many small objects, and each collection that they set off walks all of the job's."""
+    """Planning makes many small objects, and the collections that they set off would double its time."""
     enabled = gc.isenabled()
     gc.disable()
     try:
