@@ -18,6 +18,7 @@ RACES = {
     "main": conversions.main_jobs,
     "other": conversions.other_jobs,
     "recipe": conversions.recipe_job,
+    "zero": conversions.zero_job,
     "training": training_jobs,
     "tenfold": conversions.tenfold_job,
 }

@@ -1,6 +1,7 @@
 """Offline conversions as whole processes, beside copying the files and beside torch's own converter."""
 
 import json
+import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,13 +15,23 @@ from safetensors import safe_open
 import reshard
 from benchmarks.measure import Row, chill, race, remove, warm
 from benchmarks.workloads import DENSE, MOE, Workload, llama_shapes
+from tests.support.frameworks import framework_python
 
 PYTHON = quote(sys.executable)
 RESHARD = f"{PYTHON} -m reshard"
 COPY = "cp -r && sync"
 COLUMNS = {"mesh": {"tp": 4}, "rule": [{"match": "*_proj.weight", "placements": {"tp": "Shard(1)"}}]}
-LLAMA = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "head_dim": 64}
-LLAMA |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "tie_word_embeddings": True}
+LLAMA = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "rope_theta": 500000,
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 131072,
+}
 
 
 def check_output(workload: Workload, output: Path, **reading: object) -> None:
@@ -94,23 +105,46 @@ def other_jobs(folder: Path, rounds: int) -> Iterator[Row]:
 
 
 def recipe_job(folder: Path, rounds: int) -> Iterator[Row]:
-    """Meta's layout needs the most work of the built-in recipes: it permutes the rows of each attention head."""
+    """Meta's format permutes the rows of each attention head. It has no tied head, so the embedding is left out."""
     source, output, config = DENSE.saved_in(folder), folder / "output", folder / "llama.json"
     config.write_text(json.dumps(LLAMA))
-    plain = f"{RESHARD} convert {quote(str(source))} {quote(str(output))} --to zarr"
-    commands = [plain, f"{plain} --recipe hf-to-meta --config {quote(str(config))}"]
+    layers = replace(DENSE, shapes={name: shape for name, shape in DENSE.shapes.items() if "embed" not in name})
+    recipes = {"hf-to-megatron": (DENSE, ""), "hf-to-meta": (layers, " --exclude model.embed_tokens.weight")}
+    for recipe, (workload, options) in recipes.items():
+        plain = f"{RESHARD} convert {quote(str(source))} {quote(str(output))} --to zarr{options}"
+        commands = [plain, f"{plain} --recipe {recipe} --config {quote(str(config))}"]
+        back = {"recipe": f"{recipe.removeprefix('hf-to-')}-to-hf", "config": config}
+
+        def check(position: int, workload: Workload = workload, back: dict[str, object] = back) -> None:
+            check_output(workload, output, **(back if position else {}))
+
+        peer, ours = race(commands, output, rounds, partial(warm, source), check)
+        yield Row(f"dense with {recipe}", "no recipe", peer.seconds, ours.seconds, ours.peak_bytes, peer.peak_bytes)
+
+
+def zero_job(folder: Path, rounds: int) -> Iterator[Row]:
+    """The fp32 weights out of a real ZeRO-3 checkpoint of 4 ranks and about 150 million parameters."""
+    python, case, output = framework_python("deepspeed", "deepspeed==0.20.3"), folder / "zero3", folder / "output"
+    if not (case / "expected.safetensors").exists():
+        sizes = ["--stage=3", "--world=4", "--vocab=100000", "--dim=1024", "--ffn=16384"]
+        subprocess.run(
+            [python, "-m", "tests.formats.deepspeed.gen_deepspeed", case, *sizes], check=True, capture_output=True
+        )
+    paths = f"{quote(str(case / 'checkpoint'))} {quote(str(output))}"
+    theirs = f"{quote(str(python))} -m deepspeed.utils.zero_to_fp32 {paths} --safe_serialization && sync"
+    ours = f"{RESHARD} convert {paths} --to hf --include 'model.*' --strip-prefix model."
 
     def check(position: int) -> None:
-        check_output(DENSE, output, **({"recipe": "meta-to-hf", "config": config} if position else {}))
+        with (
+            safe_open(case / "expected.safetensors", "pt") as expected,
+            safe_open(output / "model.safetensors", "pt") as found,
+        ):
+            for name in found.keys() if position else ():
+                assert torch.equal(found.get_tensor(name), expected.get_tensor(f"model.{name}")), name
 
-    peer, ours = race(commands, output, rounds, partial(warm, source), check)
+    peer, own = race([theirs, ours], output, rounds, partial(warm, case / "checkpoint"), check)
     yield Row(
-        "dense with the hf-to-meta recipe",
-        "the same with no recipe",
-        peer.seconds,
-        ours.seconds,
-        ours.peak_bytes,
-        peer.peak_bytes,
+        "ZeRO-3 to fp32 weights", "zero_to_fp32 && sync", peer.seconds, own.seconds, own.peak_bytes, peer.peak_bytes
     )
 
 
