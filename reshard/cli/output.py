@@ -63,13 +63,15 @@ def terminal_width() -> int:
 
 
 held_warnings: list[str] = []
+shown_warnings: dict[str, None] = {}
 
 
 def release_warnings() -> None:
     """Warnings wait until the work has begun or is done, so that a refusal is the only message."""
-    for message in dict.fromkeys(held_warnings):
-        complain("warning", message, YELLOW)
-    held_warnings.clear()
+    while held_warnings:
+        if (message := held_warnings.pop(0)) not in shown_warnings:
+            shown_warnings[message] = None
+            complain("warning", message, YELLOW)
 
 
 @contextmanager

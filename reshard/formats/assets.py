@@ -26,7 +26,11 @@ def holds_assets(folder_name: str) -> bool:
 
 
 def _keys(folder: Folder) -> Iterator[str]:
-    yield from (name for name in folder.files if _ASSET.fullmatch(name) and not _STORAGE_FILE.fullmatch(name))
+    yield from (
+        name
+        for name in folder.files
+        if name.isprintable() and _ASSET.fullmatch(name) and not _STORAGE_FILE.fullmatch(name)
+    )
     for inner in filter(holds_assets, folder.folders):
         yield from (f"{inner}/{name}" for name in folder.folder(inner).files if _ASSET.fullmatch(name))
 

@@ -68,15 +68,24 @@ def _search(source: Source, depth: int) -> tuple[Format, Source] | None:
 
 def _latest(folder: Folder) -> str | None:
     """The subfolder that a run's pointer names, or else the one with the highest step."""
-    steps = {step: name for name in folder.folders if (step := step_of(name)) is not None}
+    steps: dict[int, list[str]] = {}
+    for inner in folder.folders:
+        if (step := step_of(inner)) is not None:
+            steps.setdefault(step, []).append(inner)
+
+    def folder_of(step: int) -> str | None:
+        if len(names := steps.get(step, [])) > 1:
+            raise ReshardError(f"{folder} holds several checkpoints of step {step}: {some(names)}. Name one.")
+        return names[0] if names else None
+
     for pointer in _POINTERS:
         if pointer in folder.folders:
             return pointer
         if pointer in folder.files:
             blob = folder.file(pointer)
             tag = blob.read(0, min(blob.size, 256)).decode("utf-8-sig", "replace").strip()
-            name = tag if tag in folder.folders else steps.get(int(tag)) if tag.isdecimal() else None
+            name = tag if tag in folder.folders else folder_of(int(tag)) if tag.isdecimal() else None
             if name is None:
                 raise ReshardError(f"{blob.name} names the checkpoint {tag!r}, which is not there. Name one that is.")
             return name
-    return steps[max(steps)] if steps else None
+    return folder_of(max(steps)) if steps else None

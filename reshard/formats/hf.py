@@ -31,6 +31,8 @@ _SINGLE = re.compile(
 )
 _INDEX = re.compile(r"(?P<stem>.+)\.(?P<kind>safetensors|bin)(?P<early>\.[\w-]+)?\.index(?P<variant>\..+)?\.json")
 _NUMBERED = re.compile(r"(?P<stem>.+)-\d{5,}-of-\d{5,}(?:\.[\w-]+)?\.(?P<kind>safetensors|bin)")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+_NO_FURTHER_WEIGHTS = re.compile(r"training_args\.bin|consolidated\..*")
 
 
 class _Index(msgspec.Struct):
@@ -62,7 +64,19 @@ def _read(source: Source) -> Checkpoint:
         checkpoint = save_file.read_file(finished_file(folder, name))
     else:
         checkpoint = Checkpoint(FORMAT.name, "", safetensors.read_lone_file(finished_file(folder, name)))
+    if source.file is None:
+        _warn_of_unread_weights(folder)
     return replace(checkpoint, format=FORMAT.name, location=str(folder), assets=find_assets(folder))
+
+
+def _warn_of_unread_weights(folder: Folder) -> None:
+    """Such as a trainer's optimizer, a value head, or the dense layers of sentence-transformers."""
+    sets = (_SINGLE, _NUMBERED, _NO_FURTHER_WEIGHTS)
+    files = [
+        name for name in folder.files if name.endswith(_WEIGHT_SUFFIXES) and not any(s.fullmatch(name) for s in sets)
+    ]
+    if unread := files + [name for name in folder.folders if re.fullmatch(r"\d+_Dense", name)]:
+        warn(f"{folder} also holds {some(unread)}, which are not read with the model. Convert those on their own.")
 
 
 def _preference(match: re.Match[str]) -> tuple[bool, bool, bool]:
@@ -149,7 +163,7 @@ def _read_indexed(folder: Folder, index_name: str) -> Checkpoint:
     return Checkpoint(FORMAT.name, str(folder), tensors, objects, damage=damage)
 
 
-def deal_into_files(nbytes: Mapping[str, int], max_shard_size: int | None) -> dict[str, list[str]]:
+def deal_into_files(nbytes: Mapping[str, int], max_shard_size: int | None, stem: str) -> dict[str, list[str]]:
     """File names and their tensors, in order. A tensor larger than the limit gets a file of its own."""
     groups: list[list[str]] = [[]]
     filled = 0
@@ -160,16 +174,25 @@ def deal_into_files(nbytes: Mapping[str, int], max_shard_size: int | None) -> di
         groups[-1].append(name)
         filled += size
     if len(groups) == 1:
-        return {_WEIGHTS: groups[0]}
-    return {f"model-{number:05}-of-{len(groups):05}.safetensors": names for number, names in enumerate(groups, 1)}
+        return {f"{stem}.safetensors": groups[0]}
+    return {f"{stem}-{number:05}-of-{len(groups):05}.safetensors": names for number, names in enumerate(groups, 1)}
+
+
+def _stem(checkpoint: Checkpoint) -> str:
+    """transformers, diffusers and PEFT each look for weights under a name of their own."""
+    config = checkpoint.config()
+    if config is None:
+        return "adapter_model" if "adapter_config.json" in checkpoint.assets else "model"
+    return "diffusion_pytorch_model" if "_diffusers_version" in config else "model"
 
 
 def _write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
     warn_of_dropped_objects(checkpoint, "a Hugging Face folder")
-    if CONFIG not in checkpoint.assets:
+    stem = _stem(checkpoint)
+    if CONFIG not in checkpoint.assets and stem == "model":
         warn(f"The source has no {CONFIG}, which transformers needs. Add it and the tokenizer with --assets-from DIR.")
     tensors = without_tied_head(checkpoint).tensors
-    files = deal_into_files({name: tensor.nbytes for name, tensor in tensors.items()}, options.max_shard_size)
+    files = deal_into_files({name: tensor.nbytes for name, tensor in tensors.items()}, options.max_shard_size, stem)
 
     def documents() -> Iterator[tuple[str, bytes]]:
         yield from asset_documents(checkpoint)
@@ -178,7 +201,7 @@ def _write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
                 "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
                 "weight_map": {name: key for key, names in files.items() for name in names},
             }
-            yield f"{_WEIGHTS}.index.json", f"{json.dumps(index, indent=2, sort_keys=True)}\n".encode()
+            yield f"{stem}.safetensors.index.json", f"{json.dumps(index, indent=2, sort_keys=True)}\n".encode()
 
     sink = safetensors.write_files({key: {name: tensors[name] for name in names} for key, names in files.items()})
     return replace(sink, documents=documents)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 
@@ -20,10 +20,11 @@ from reshard.formats.base import Format, Part, Sink, Source, WriteOptions, warn_
 from reshard.formats.placeholders import refuse_placeholder
 from reshard.formats.pytorch.downloads import finished_file
 from reshard.sharding.box import Shape
-from reshard.storage.blob import Blob, Extent
+from reshard.storage.blob import Blob, Extent, Memory
 
 MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors library
 _METADATA = "__metadata__"
+_METADATA_ASSET = "safetensors_metadata.json"  # how that travels through other formats: LoRA settings, for one
 _SHARDING_INFO = "DCP_SHARDING_INFO"
 _BY_CODE = {dtype.safetensors: dtype for dtype in DTYPES.values()}
 
@@ -133,11 +134,11 @@ def plan_file(tensors: Mapping[str, tuple[Shape, DType]], metadata: Mapping[str,
     )
 
 
-def write_files(files: Mapping[str, Mapping[str, Tensor]]) -> Sink:
+def write_files(files: Mapping[str, Mapping[str, Tensor]], metadata: Mapping[str, str] | None = None) -> Sink:
     """Whole tensors, in the files given for them."""
     transfers, sizes, headers = [], {}, []
     for key, tensors in files.items():
-        plan = plan_file({name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()})
+        plan = plan_file({name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}, metadata)
         sizes[key] = plan.size
         headers.append(Part(key, 0, plan.header))
         transfers += [
@@ -155,13 +156,22 @@ def _detect(source: Source) -> bool:
 
 def _read(source: Source) -> Checkpoint:
     assert source.file is not None
-    return Checkpoint(FORMAT.name, str(source), read_lone_file(finished_file(source.folder, source.file)))
+    blob = finished_file(source.folder, source.file)
+    checkpoint = Checkpoint(FORMAT.name, str(source), read_lone_file(blob))
+    notes = {
+        key: text for key, text in read_file(blob).metadata.items() if key != "format" and not key.startswith("DCP_")
+    }
+    extent = Extent.whole(Memory(json.dumps(notes).encode(), _METADATA_ASSET))
+    return replace(checkpoint, assets={_METADATA_ASSET: lambda: extent}) if notes else checkpoint
 
 
 def _write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
     """A lone file has nothing to say that two names are tied, so each of them gets the values."""
     warn_of_dropped_objects(checkpoint, "safetensors")
-    return write_files({"": checkpoint.tensors})
+    notes = checkpoint.assets.get(_METADATA_ASSET)
+    with parsing(_METADATA_ASSET, "a JSON object of texts"):
+        metadata = msgspec.json.decode(notes().read(), type=dict[str, str]) if notes else None
+    return write_files({"": checkpoint.tensors}, metadata)
 
 
 FORMAT: Format = Format("safetensors", _detect, _read, _write, suffixes=(".safetensors",), one_file=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import resource
 import sys
 import time
@@ -17,12 +18,13 @@ from reshard.formats.assets import find_assets
 from reshard.formats.base import Format, WriteOptions
 from reshard.formats.registry import TARGETS, target_format
 from reshard.ops.fingerprint import fingerprint
-from reshard.ops.reading import Reading, apply_reading, open_source
+from reshard.ops.reading import Reading, apply_reading, open_source, other_folders
 from reshard.ops.target import check_target
 from reshard.ops.team import Progress, current_team
 from reshard.ops.write import Writing
 from reshard.storage.places import PathLike, base_name, local_path, locate, url_of
 from reshard.transforms.place import LayoutLike, MeshLike, place, trim_padding
+from reshard.transforms.ties import tie_setting, with_tied_head
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ def convert(
     target = check_target(
         dst,
         overwrite=overwrite,
-        source=source.location,
+        sources=[src if format.one_file and os.path.isfile(src) else source.location, *other_folders(reading)],
         source_files=(blob.name for blob in found.blobs),
         one_file=format.one_file,
         upload_memory=upload_memory,
@@ -140,7 +142,10 @@ def with_assets(checkpoint: Checkpoint, path: PathLike) -> Checkpoint:
     assets = open_source(path).assets if "zarr.json" in folder.files else find_assets(folder)
     if not assets:
         raise ReshardError(f"--assets-from {path} holds no config or tokenizer. Give the model's Hugging Face folder.")
-    return replace(checkpoint, assets={**checkpoint.assets, **assets})
+    result = replace(checkpoint, assets={**checkpoint.assets, **assets})
+    if tie_setting(checkpoint) is True and tie_setting(result) is False:  # the new config no longer implies the head
+        return replace(result, tensors=with_tied_head(checkpoint).tensors)
+    return result
 
 
 def _memory_so_far() -> int:

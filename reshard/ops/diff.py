@@ -29,6 +29,7 @@ from reshard.sharding.box import Box, Shape
 from reshard.sharding.names import glob
 from reshard.storage.places import PathLike
 from reshard.text import brief
+from reshard.transforms.place import trim_padding
 from reshard.transforms.ties import with_tied_head
 
 Kind = Literal["only_in_a", "only_in_b", "shape", "dtype", "values", "object"]
@@ -167,6 +168,8 @@ def _open_both(a: PathLike, b: PathLike, reading: Reading) -> tuple[Checkpoint, 
     second = stored_b.renamed({name: name for name in kept})
     second = apply_reading(second, {"replicas": reading.get("replicas", "check")})
 
+    if any(tensor.shape != second.tensors.get(name, tensor).shape for name, tensor in first.tensors.items()):
+        first, second = trim_padding(first), trim_padding(second)
     for name in first.tensors.keys() ^ second.tensors.keys():  # a tied head is there, even where it is not stored
         first, second = with_tied_head(first, name), with_tied_head(second, name)
     return first, second

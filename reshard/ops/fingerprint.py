@@ -5,12 +5,14 @@ what makes no difference, such as the memory budget or the number of workers.
 """
 
 import hashlib
+import os
 from collections.abc import Sequence
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.pieces import Data, Mapped, Rearranged, Reduced, Strided
 from reshard.engine.parcels import Parcel
 from reshard.formats.base import Sink
+from reshard.storage.places import url_of
 
 
 def _describe(data: Data) -> object:
@@ -31,6 +33,7 @@ def fingerprint(checkpoint: Checkpoint, sink: Sink, parcels: Sequence[Parcel]) -
     def add(*facts: object) -> None:
         digest.update(ascii(facts).encode())
 
+    add(url_of(checkpoint.location) or os.path.realpath(checkpoint.location))
     add(dict(sink.sizes), [[(number, *box) for number, box, _ in parcel] for parcel in parcels])
     for transfer in sink.transfers:
         tensor = transfer.tensor

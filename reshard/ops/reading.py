@@ -45,6 +45,11 @@ def patterns(given: Patterns) -> list[str]:
     return [given] if isinstance(given, str) else list(given or ())
 
 
+def other_folders(reading: Reading) -> Sequence[PathLike]:
+    also = reading.get("also") or ()
+    return [also] if isinstance(also, str | os.PathLike) else also
+
+
 def check_reading(reading: Mapping[str, object]) -> None:
     for option in reading.keys() - Reading.__annotations__.keys():
         raise InvalidError(f"There is no option {option!r}.{suggest(option, Reading.__annotations__)}")
@@ -61,8 +66,7 @@ def open_source(path: PathLike, reading: Reading | None = None) -> Checkpoint:
     """The checkpoint as it is stored."""
     reading = reading or {}
     check_reading(reading)
-    also = reading.get("also") or ()
-    source = Source(*locate_together(path, [also] if isinstance(also, str | os.PathLike) else also))
+    source = Source(*locate_together(path, other_folders(reading)))
     if (layout := reading.get("from_layout")) is not None:
         return read_with_layout(source, layout)
     format, source = find(source)
@@ -83,7 +87,10 @@ def apply_filters(checkpoint: Checkpoint, reading: Reading, *, other_names: Sequ
     include, exclude = patterns(reading.get("include")), patterns(reading.get("exclude"))
     if not include and not exclude:
         return checkpoint
-    kept = chosen([*checkpoint.names, *other_names], include, exclude)
+    assets = checkpoint.assets
+    # An asset stays whatever is included, and goes only if it is excluded by its own name.
+    checkpoint = replace(checkpoint, assets={key: asset for key, asset in assets.items() if key not in exclude})
+    kept = chosen([*checkpoint.names, *other_names], include, [name for name in exclude if name not in assets])
     return checkpoint.renamed({name: name for name in checkpoint.names if name in kept})
 
 

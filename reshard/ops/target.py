@@ -1,76 +1,99 @@
 """Whether a path may become a checkpoint."""
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path, PurePath
 
 from reshard.engine.budget import DEFAULT_MAX_MEMORY
 from reshard.errors import ReshardError
-from reshard.formats.assets import holds_assets
+from reshard.formats.assets import find_assets, holds_assets
 from reshard.formats.base import Source
 from reshard.formats.detect import format_of, step_of
 from reshard.storage.folder import Target, already_exists
 from reshard.storage.local import LocalFolder
 from reshard.storage.places import PathLike, local_path, url_of
 from reshard.storage.staging import LocalTarget, is_taken
+from reshard.text import some
+
+# The formats whose files all lie at the top of their folder, and how those are named.
+_FLAT_FORMATS = {
+    "hf": re.compile(r"\w*model\b.*\.(safetensors|bin)"),
+    "dcp": re.compile(r".*\.(distcp|metadata)"),
+    "dcp-hf": re.compile(r"shard-.*\.safetensors"),
+    "ranks": re.compile(r"rank-.*\.safetensors"),
+    "verl": re.compile(r".*rank_\d+\.pt"),
+}
+_TOOL_FOLDERS = ("sharded", "huggingface", ".cache")  # that torch, verl and the hub's client put beside the weights
 
 
 def check_target(
     path: PathLike,
     *,
     overwrite: bool,
-    source: str | None = None,
+    sources: Iterable[PathLike] = (),
     source_files: Iterable[str] = (),
     one_file: bool = False,
     upload_memory: int = DEFAULT_MAX_MEMORY // 2,
 ) -> Target:
     """Refuses a path where writing would change the source, or lose anything else."""
-    if source is not None:
-        _check_apart(path, source)
-    if url := url_of(path):
-        return _check_url(url, overwrite, one_file, upload_memory)
-    given = local_path(path)
-    target = Path(os.path.realpath(given))
     try:
-        taken = is_taken(target)
+        for source in sources:
+            _check_apart(path, source)
+        if url := url_of(path):
+            return _check_url(url, overwrite, one_file, upload_memory)
+        return _check_path(local_path(path), overwrite, one_file, source_files)
     except OSError as error:
-        raise ReshardError(f"Cannot look at {given}: {error.strerror}. Choose another target.") from None
-    if taken and not overwrite:
-        raise already_exists(given)
-    if taken:
+        raise ReshardError(f"Cannot look at {os.fspath(path)}: {error.strerror}. Choose another target.") from None
+
+
+def _check_path(given: Path, overwrite: bool, one_file: bool, source_files: Iterable[str]) -> Target:
+    target = Path(os.path.realpath(given))
+    if is_taken(target):
+        if not overwrite:
+            raise already_exists(given)
         for file in source_files:  # they may be links into the target
-            _check_apart(path, file)
-        _check_only_a_checkpoint(given)
-    if os.path.ismount(target) or target == Path.cwd():
-        raise ReshardError(
-            f"{given} is a mount point or the working folder, and cannot be replaced. Write to a folder in it."
-        )
+            _check_apart(given, file)
+        if target.is_dir():
+            _check_only_a_checkpoint(given, one_file)
+    if os.path.ismount(target) or (target.exists() and target.samefile(".")):
+        raise ReshardError(f"{given} is a mount point or the working folder, which must stay. Write to a folder in it.")
     return LocalTarget(target, overwrite)
 
 
-def _check_apart(target: PathLike, source: str) -> None:
+def _check_apart(target: PathLike, source: PathLike) -> None:
     a, b = (PurePath(url_of(path) or os.path.realpath(local_path(path))) for path in (target, source))
     if a.is_relative_to(b) or b.is_relative_to(a):
         relation = "is" if a == b else "lies inside" if a.is_relative_to(b) else "holds"
         raise ReshardError(
-            f"The target {os.fspath(target)} {relation} the source {source}. Write beside the source instead."
+            f"The target {os.fspath(target)} {relation} the source {os.fspath(source)}. Write beside the source instead."
         )
 
 
-def _check_only_a_checkpoint(path: Path) -> None:
-    """A trainer's output folder has a model at its top, and all the run's other checkpoints inside."""
-    if not path.is_dir():
-        return
+def _check_only_a_checkpoint(path: Path, one_file: bool) -> None:
     folder = LocalFolder(path)
     format = format_of(Source(folder))
-    if format is None:
-        raise ReshardError(f"{path} is not a checkpoint, so --overwrite will not delete it. Choose another target.")
-    for name in folder.folders:
-        own = format.name != "hf" or name in ("sharded", ".cache") or holds_assets(name)
-        if name == ".git" or not own or (step_of(name) is not None and format_of(Source(folder.folder(name)))):
-            raise ReshardError(
-                f"{path} also holds the folder {name}, so --overwrite will not delete it. Move that first."
-            )
+    if format is None or one_file:
+        problem = "is a folder, and the target is one file" if one_file else "is not a checkpoint"
+        raise ReshardError(f"{path} {problem}, so --overwrite will not delete it. Choose another target.")
+    if others := _foreign_entries(folder, format.name):
+        raise ReshardError(f"{path} also holds {some(others)}, so --overwrite will not delete it. Move those first.")
+
+
+def _foreign_entries(folder: LocalFolder, format_name: str) -> list[str]:
+    """A trainer's output folder, for one, has a model at its top, and the run's logs and other checkpoints inside."""
+    if own_files := _FLAT_FORMATS.get(format_name):
+        known = find_assets(folder).keys() | {name for name in folder.files if name[0] == "." or name.endswith(".json")}
+        files = [name for name in folder.files if name not in known and not own_files.fullmatch(name)]
+        return files + [name for name in folder.folders if name not in _TOOL_FOLDERS and not holds_assets(name)]
+
+    def is_foreign(name: str) -> bool:
+        inner = format_of(Source(folder.folder(name)))
+        if inner is None or inner.name == "foreign-zarr":  # an array, or some other part
+            return name == ".git"
+        return format_name == "zarr" or inner.name in ("hf", "zarr") or step_of(name) is not None
+
+    return list(filter(is_foreign, folder.folders))
 
 
 def _check_url(url: str, overwrite: bool, one_file: bool, memory: int) -> Target:

@@ -82,6 +82,9 @@ class Writing:
                     staging.commit()
                 receipts = [*earlier.values(), *chain.from_iterable(team.gather(own))]
             settle_together(team, self._executor, self._found, (block for r in receipts for block in r.unchecked))
+            if team.leads:
+                for blob in self._found.blobs:
+                    blob.check_unchanged()
             team.gather(None)
 
             if team.leads:

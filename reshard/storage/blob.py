@@ -5,7 +5,9 @@ from __future__ import annotations
 import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,6 +35,9 @@ class Blob(ABC):
     def version(self) -> str:
         """A text that changes when the content does, as far as can be told without reading it."""
         return str(self.size)
+
+    def check_unchanged(self) -> None:  # noqa: B027
+        """Refuse a blob that was rewritten since it was first looked at, where its reads would not notice."""
 
     @abstractmethod
     def read_into(self, offset: int, out: Bytes) -> None:
@@ -65,6 +70,10 @@ class Memory(Blob):
     def size(self) -> int:
         return len(self.buffer)
 
+    @cached_property
+    def version(self) -> str:
+        return f"{self.size}:{crc32(self.buffer.data)}"
+
     def read_into(self, offset: int, out: Bytes) -> None:
         self.require(offset, len(out))
         out[:] = self.buffer[offset : offset + len(out)]
@@ -80,6 +89,14 @@ class Chunked(Blob):
     @property
     def size(self) -> int:
         return self._size
+
+    @cached_property
+    def version(self) -> str:
+        versions = []
+        for number, _, _ in split_range(0, self._size, self._chunk_size):
+            with suppress(DamagedError):  # the other chunks may still be wanted
+                versions.append(self._chunk(number).version)
+        return f"{self._size}:{crc32(repr(versions).encode())}"
 
     def require(self, offset: int, size: int) -> None:
         super().require(offset, size)

@@ -64,6 +64,12 @@ class LocalFile(Blob):
     def version(self) -> str:
         return self._stat()[1]
 
+    def check_unchanged(self) -> None:
+        try:
+            _open_unchanged(self.name, self.version)
+        except OSError as error:
+            raise _unreadable(self.name, error) from None
+
     def read(self, offset: int = 0, size: int | None = None) -> bytes:
         if size is not None and 0 <= size <= _SMALL_READ and offset >= 0:  # a header for each of many shards
             with suppress(OSError, OverflowError):

@@ -28,7 +28,7 @@ from pathlib import Path
 
 from zlib_ng.zlib_ng import crc32
 
-from reshard.errors import ReshardError
+from reshard.errors import ReshardError, warn
 from reshard.storage import posix
 from reshard.storage.blob import Bytes
 from reshard.storage.folder import Staging, Target, already_exists, resumes, worth_resuming
@@ -205,6 +205,10 @@ class LocalStaging(LocalWriter):
                 raise ReshardError(
                     f"Another process is writing {self.target}. Wait for it, or choose another target."
                 ) from None
+            except OSError as error:
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
+                    raise
+                warn(f"The file system of {self.target} has no locks. Make sure that nothing else writes there.")
             # Its last holder may have removed the file between our open and our lock.
             with contextlib.suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(lock.fd), path.stat()):
@@ -212,7 +216,8 @@ class LocalStaging(LocalWriter):
 
     def _restore_old(self) -> None:
         """Undo a replacement that stopped between its two renames."""
-        if os.path.lexists(self._old) and not os.path.lexists(self.target):
+        if os.path.lexists(self._old) and not is_taken(self.target):
+            _remove(self.target)  # an empty folder that a job's script has made
             self._old.rename(self.target)
         _remove(self._old)
 

@@ -145,6 +145,7 @@ class _Lease:
     def __init__(self, folder: BucketFolder, token: str, plan: str | None) -> None:
         self._folder, self._path = folder, folder.path(_LEASE)
         self._content: dict[str, Any] = {"token": token, "plan": plan, "beat": 0, "released": False}
+        self._renewed = 0.0
         self._stop = threading.Event()
         self._beating = threading.Thread(target=self._beat, daemon=True)
 
@@ -174,6 +175,7 @@ class _Lease:
                 self.check()  # a retried request meets its own first attempt
 
         bucket.ask("write", self._path, create)
+        self._renewed = time.time()
         self._beating.start()
 
     def check(self) -> None:
@@ -185,6 +187,12 @@ class _Lease:
             self.check()
             self._content |= changes
             self._folder.bucket.put(self._path, json.dumps(self._content).encode())
+            self._renewed = time.time()
+
+    def confirm(self) -> None:
+        """After a stall or a suspend, another writer may have taken over, whose objects we must not replace."""
+        if time.time() - self._renewed > LEASE_SECONDS / 2:
+            self.check()
 
     def _beat(self) -> None:
         while not self._stop.wait(LEASE_SECONDS / 4):
@@ -219,8 +227,13 @@ class BucketStaging(BucketWriter):
         lease = self._folder.path(_LEASE)
         return [path for path in self._bucket.paths_under(self._folder.path(key)) if path != lease]
 
+    def write(self, key: str, offset: int, data: Bytes | bytes) -> None:
+        self._lease.confirm()
+        super().write(key, offset, data)
+
     def put(self, key: str, data: bytes) -> None:
         """Each file waits for the next, so that the last one waits for the commit."""
+        self._lease.confirm()
         held, self._last_document = self._last_document, (key, data)
         if held:
             super().put(*held)

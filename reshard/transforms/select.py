@@ -31,13 +31,13 @@ def chosen(names: Sequence[str], include: Sequence[str], exclude: Sequence[str])
 
 
 def strip_prefix(checkpoint: Checkpoint, prefix: str) -> Checkpoint:
-    """Take a prefix off the names that have it. ``model`` means ``model.`` where every such name goes on with a dot."""
+    """Take a prefix off the names that have it. ``model`` means ``model.`` where a name goes on with a dot."""
     names = checkpoint.names
+    if any(name.startswith(f"{prefix}.") for name in names):
+        prefix += "."
     having = [name for name in names if name.startswith(prefix)]
     if not having:
         raise ReshardError(f"No name starts with --strip-prefix {prefix!r}.{suggest(prefix, names)}")
-    if all(name.startswith(f"{prefix}.") for name in having):
-        prefix += "."
     if prefix in having:
         raise ReshardError(f"--strip-prefix {prefix!r} is a whole name, and would leave it none. Use a shorter prefix.")
     if len(having) < len(names):

@@ -13,7 +13,7 @@ def _named(name: str, ending: str) -> bool:
     return name == ending or name.endswith(f".{ending}")
 
 
-def _tie_setting(checkpoint: Checkpoint) -> object:
+def tie_setting(checkpoint: Checkpoint) -> object:
     config = checkpoint.config() or {}
     text_config = config.get("text_config")
     nested = text_config.get("tie_word_embeddings") if isinstance(text_config, dict) else None
@@ -32,7 +32,7 @@ def with_tied_head(checkpoint: Checkpoint, head: str = HEAD) -> Checkpoint:
     if not _named(head, HEAD) or any(_named(name, HEAD) for name in checkpoint.names):
         return checkpoint
     # transformers 4 leaves the key out of a config when it is true.
-    tied = CONFIG in checkpoint.assets and _tie_setting(checkpoint) is not False
+    tied = CONFIG in checkpoint.assets and tie_setting(checkpoint) is not False
     if not tied or (embedding := _embedding(checkpoint)) is None:
         return checkpoint
     return replace(checkpoint, tensors={**checkpoint.tensors, head: checkpoint.tensors[embedding]})
@@ -41,7 +41,7 @@ def with_tied_head(checkpoint: Checkpoint, head: str = HEAD) -> Checkpoint:
 def without_tied_head(checkpoint: Checkpoint) -> Checkpoint:
     """Leave out a head that the config ties. Where the source stores both, they are compared as they are read."""
     heads = [name for name in checkpoint.tensors if _named(name, HEAD)]
-    if len(heads) != 1 or _tie_setting(checkpoint) is not True or (embedding := _embedding(checkpoint)) is None:
+    if len(heads) != 1 or tie_setting(checkpoint) is not True or (embedding := _embedding(checkpoint)) is None:
         return checkpoint
     tensors = dict(checkpoint.tensors)
     if (head := tensors.pop(heads[0])) is not tensors[embedding]:

@@ -5,7 +5,8 @@ import json
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 import reshard
 from tests.support.corpus import checkpoint_of, copy_of, expected_tensors
@@ -97,6 +98,35 @@ def test_what_the_folder_lacks_or_cannot_hold_is_said(trained, tmp_path, cli):
     assert outcome.status == 0
     assert "cannot hold: step" in outcome.err
     assert "--assets-from" in outcome.err
+
+
+def test_a_config_that_unties_the_head_gets_it_stored(tmp_path):
+    config = json.loads((checkpoint_of("hf-llama") / "config.json").read_text()) | {"tie_word_embeddings": False}
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base/config.json").write_text(json.dumps(config))
+    reshard.convert(checkpoint_of("hf-llama"), tmp_path / "out", to="hf", assets_from=tmp_path / "base")
+    assert torch.equal(logits(tmp_path / "out"), logits(checkpoint_of("hf-llama")))
+
+
+def test_an_adapter_keeps_its_file_name_and_unread_weights_are_named(tmp_path):
+    (tmp_path / "in").mkdir()
+    save_file({"lora_A": torch.ones(2)}, tmp_path / "in/adapter_model.safetensors")
+    for name in ("adapter_config.json", "generation_config.json", "optimizer.pt"):
+        (tmp_path / "in" / name).write_text("{}")
+    with pytest.warns(reshard.ReshardWarning, match=r"also holds optimizer\.pt"):
+        reshard.convert(tmp_path / "in", tmp_path / "out", to="hf", exclude="generation_config.json")
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
+        "adapter_config.json",
+        "adapter_model.safetensors",
+    ]
+
+
+def test_the_metadata_of_a_bare_file_survives_a_stop_in_zarr(tmp_path):
+    save_file({"w": torch.ones(2)}, tmp_path / "in.safetensors", {"ss_network_alpha": "16"})
+    reshard.convert(tmp_path / "in.safetensors", tmp_path / "stop.zarr")
+    reshard.convert(tmp_path / "stop.zarr", tmp_path / "out.safetensors")
+    with safe_open(tmp_path / "out.safetensors", "pt") as file:
+        assert file.metadata() == {"format": "pt", "ss_network_alpha": "16"}
 
 
 @pytest.mark.pretrained

@@ -93,3 +93,16 @@ def test_a_checkpoint_on_the_disks_of_several_nodes(stored_as, tmp_path, cli):
 def test_folders_of_different_checkpoints_are_not_joined():
     with pytest.raises(reshard.ReshardError, match="not parts of one checkpoint"):
         reshard.open(checkpoint_of("dcp-fsdp2"), also=checkpoint_of("dcp-hsdp"))
+
+
+def test_two_checkpoints_of_the_latest_step_are_not_guessed_at(tmp_path):
+    shutil.copytree(checkpoint_of("dcp-hsdp"), tmp_path / "step_1")
+    reshard.convert(tmp_path / "step_1", tmp_path / "step_1.zarr", include="model.*")
+    with pytest.raises(reshard.ReshardError, match="several checkpoints of step 1"):
+        reshard.open(tmp_path)
+
+
+def test_a_prefix_without_its_dot_does_not_cut_into_other_names(tmp_path):
+    save_file({"model.w": torch.ones(1), "model_ema.w": torch.ones(1)}, tmp_path / "in.safetensors")
+    with pytest.warns(reshard.ReshardWarning, match="model_ema"):
+        assert sorted(reshard.open(tmp_path / "in.safetensors", strip_prefix="model")) == ["model_ema.w", "w"]

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 import reshard
 from reshard.engine import parcels
 from reshard.engine.jobs import WriteJob
+from reshard.formats.native import write
 from tests.support.tensors import assert_same_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::reshard.ReshardWarning")
@@ -125,3 +126,13 @@ def test_after_a_real_signal(stop, source, tmp_path, cli):
         assert "--resume" in stopped.stderr
     assert "an earlier run had done" in cli(*arguments, "--resume").out
     assert_same_tensors(reshard.open(tmp_path / "out.zarr"), TENSORS)
+
+
+def test_two_steps_of_a_packed_run_are_told_apart(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(write, "MAX_PACK_CHUNK", 500_000)
+    reshard.convert(source, tmp_path / "latest.zarr", packed=True)
+    interrupt(tmp_path / "latest.zarr", tmp_path / "out.safetensors")
+    torch.save({name: -tensor for name, tensor in TENSORS.items()}, source)
+    reshard.convert(source, tmp_path / "latest.zarr", packed=True, overwrite=True)
+    with pytest.raises(reshard.ReshardError, match="the source or the options have changed"):
+        reshard.convert(tmp_path / "latest.zarr", tmp_path / "out.safetensors", resume=True)

@@ -101,6 +101,7 @@ def test_a_replacement_that_stopped_between_its_renames_is_undone(tmp_path):
     save_file(OLD, tmp_path / "old.safetensors")
     (tmp_path / ".out.zarr.partial").mkdir()
     reshard.convert(tmp_path / "old.safetensors", tmp_path / ".out.zarr.partial/old", to="zarr")
+    (tmp_path / "out.zarr").mkdir()  # as a job's script would
     with pytest.raises(reshard.ReshardError, match="already exists"):
         reshard.convert(tmp_path / "old.safetensors", tmp_path / "out.zarr")
     assert state_of(tmp_path / "out.zarr") == "old"

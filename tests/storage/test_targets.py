@@ -1,5 +1,7 @@
 """What may be written where, and what may be replaced."""
 
+import errno
+import fcntl
 import os
 import shutil
 import stat
@@ -45,12 +47,14 @@ def test_a_source_of_links_into_the_target_is_not_destroyed(tmp_path):
         reshard.convert(tmp_path / "links", real, to="zarr", overwrite=True)
 
 
-@pytest.mark.parametrize("precious", ["notes", "run", "repository"])
+@pytest.mark.parametrize("precious", ["notes", "data", "run", "repository"])
 def test_overwrite_deletes_nothing_but_a_checkpoint(precious, tmp_path):
     target = tmp_path / "target"
     if precious == "notes":
         target.mkdir()
         (target / "thesis.tex").write_text("years of work")
+    elif precious == "data":
+        (shutil.copytree(LLAMA, target) / "train.parquet").write_text("rows")
     else:
         shutil.copytree(LLAMA, target)
         shutil.copytree(LLAMA, target / ("checkpoint-500" if precious == "run" else ".git"))
@@ -108,3 +112,40 @@ def test_a_source_that_changes_while_it_is_read_is_refused(tmp_path):
 
     with pytest.raises(reshard.ReshardError, match="changed while it was being read"):
         reshard.convert(tmp_path / "in.zarr", tmp_path / "out.safetensors", progress=touch)
+
+
+def test_a_source_that_is_rewritten_in_place_is_refused(tmp_path):
+    source = tmp_path / "in.safetensors"
+    reshard.convert(LLAMA, source)
+
+    def rewrite(done, total):
+        with source.open("r+b") as file:
+            file.seek(-4, os.SEEK_END)
+            file.write(b"anew")
+
+    with pytest.raises(reshard.ReshardError, match="changed while it was being read"):
+        reshard.convert(source, tmp_path / "out.zarr", progress=lambda done, total: done and rewrite(done, total))
+
+
+@pytest.mark.parametrize("to", ["zarr", "dcp", "hf", "ranks", "orbax", "megatron", "deepspeed"])
+def test_overwrite_replaces_each_format_that_is_written(to, tmp_path):
+    reshard.convert(checkpoint_of("megatron-torch-dist"), tmp_path / "out", to=to, include="decoder.final*")
+    reshard.convert(LLAMA, tmp_path / "out", to="zarr", overwrite=True)
+    assert_same_tensors(reshard.open(tmp_path / "out"), expected_tensors("hf-llama"))
+
+
+def test_a_file_may_be_written_beside_a_source_file_but_not_into_another_nodes_folder(tmp_path):
+    reshard.convert(LLAMA, tmp_path / "one/model.safetensors")
+    reshard.convert(tmp_path / "one/model.safetensors", tmp_path / "one/small.safetensors", dtype="bf16")
+    with pytest.raises(reshard.ReshardError, match="lies inside the source"):
+        reshard.convert(LLAMA, tmp_path / "out.zarr", also=tmp_path)
+
+
+def test_a_file_system_without_locks(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    with pytest.warns(reshard.ReshardWarning, match="has no locks"):
+        reshard.convert(LLAMA, tmp_path / "out.zarr")
+    assert os.listdir(tmp_path) == ["out.zarr"]
