@@ -84,6 +84,8 @@ def convert(
         checkpoint = place(checkpoint, mesh, layout)
     elif not format.sharded:
         checkpoint = trim_padding(checkpoint)
+    for tensor in checkpoint.distinct_tensors.values():
+        tensor.check_coverage()  # a writer takes the shards on trust
     assert format.write is not None
     sink = format.write(checkpoint, options)
     found = survey(transfer.tensor for transfer in sink.transfers)

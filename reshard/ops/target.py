@@ -66,7 +66,7 @@ def _check_apart(target: PathLike, source: PathLike) -> None:
     if a.is_relative_to(b) or b.is_relative_to(a):
         relation = "is" if a == b else "lies inside" if a.is_relative_to(b) else "holds"
         raise ReshardError(
-            f"The target {os.fspath(target)} {relation} the source {os.fspath(source)}. Write beside the source instead."
+            f"The target {os.fspath(target)} {relation} the source {os.fspath(source)}. Write beside it instead."
         )
 
 
