@@ -62,7 +62,7 @@ class Bucket:
         except exceptions.PreconditionError:
             raise ReshardError(f"{name} changed while it was being read. Wait until its writer is done.") from None
         except (exceptions.BaseError, OSError, ValueError) as error:
-            if "HTTP error" in _reason(error) and " retries" not in _reason(error):
+            if "HTTP error" in str(error) and f"after {_RETRIES} retries" not in str(error):
                 raise ConnectionLostError(f"Cannot {verb} {name}: {_reason(error)}. Check the network.") from None
             step = "Check the bucket's name, and the credentials, region and endpoint in the environment."
             raise ReshardError(f"Cannot {verb} {name}: {_reason(error)}. {step}") from None

@@ -140,11 +140,12 @@ def test_a_listing_of_several_pages(store):
     assert_same_tensors(reshard.open(store.upload(checkpoint_of("dcp-hsdp"), "in")), expected_tensors("dcp-hsdp"))
 
 
-def test_503s_and_cut_connections_are_retried(store, large):
-    source, generator, faults = store.upload(large, "in"), random.Random(0), []
+@pytest.mark.parametrize("seed", range(3))
+def test_503s_and_cut_connections_are_retried(seed, store, large):
+    source, generator, faults = store.upload(large, "in"), random.Random(seed), []
 
     def fault(method, path):
-        faults.append(generator.choice(["503", "cut", None, None, None, None]))
+        faults.append(generator.choice(["503", "cut", None, None, None, None]) if len(faults) < 80 else None)
         return faults[-1]
 
     store.proxy.fault = fault

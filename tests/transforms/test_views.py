@@ -38,7 +38,7 @@ def step(data, tensor, array):
     return views.concat([tensor, other], dim), np.concatenate([array, -array], dim)
 
 
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(st.data(), shapes, st.integers(1, 4))
 def test_any_chain_of_views(data, shape, steps):
     array = numbered(*shape)

@@ -249,7 +249,7 @@ def test_checksums_are_checked(options, position, tmp_path):
         (".zarray", {"dtype": "<U4"}, "the data type str"),
         (".zarray", {"dtype": [["a", "<i4"]]}, "the data type"),
         (".zarray", {"chunks": [2, 0, 3]}, "do not fit"),
-        (".zarray", {"shape": [1 << 40, 10, 3]}, "more than 67,108,864 chunks"),
+        (".zarray", {"shape": [1 << 40, 10, 3]}, "more than 4,194,304 chunks"),
         ("zarr.json", {"data_type": "int4"}, "the data type int4"),
         ("zarr.json", {"chunk_grid": {"name": "rectilinear"}}, "the chunk grid rectilinear"),
         ("zarr.json", {"storage_transformers": [{"name": "x"}]}, "a storage transformer"),
