@@ -29,7 +29,7 @@ from reshard.transforms.views import Agreed, SameShape
 Change = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 _PARAMETER_LIST = re.compile(r"(.*\.)?param_groups\.\d+\.(params|param_names)")
-_SETTING = re.compile(r"(.*optim.*\.param_groups\.)(?!\d+\.)(.+)(\.[^.]+)")  # torchtitan has a group for each parameter
+_SETTING = re.compile(r"((?:.*\.)?param_groups\.)(?!\d+\.)(.+)(\.[^.]+)")  # torchtitan has a group for each parameter
 
 
 class Move(NamedTuple):
@@ -40,20 +40,38 @@ class Move(NamedTuple):
     change: Change | None = None
 
 
-def _parameters_of(stems: Iterable[str], checkpoint: Checkpoint) -> dict[str, str | None]:
-    """The entry behind each name that an optimizer has for a parameter."""
-    probes = {stem: f"optimizer.state.{stem}.step" for stem in stems}
-    states = optimizer_states([*checkpoint.tensors, *probes.values()]) if probes else {}
-    return {stem: states[probe].parameter for stem, probe in probes.items()}
+def _parameters_of(listed: Iterable[tuple[str, str]], checkpoint: Checkpoint) -> list[OptimizerState]:
+    """For each entry of ``param_groups`` and a name that it has for a parameter, what that name stands for."""
+    probes = [f"{entry.partition('param_groups.')[0]}state.{stem}.exp_avg" for entry, stem in listed]
+    states = optimizer_states([*checkpoint.tensors, *probes]) if probes else {}
+    return [states.get(probe, OptimizerState("", "", "", None)) for probe in probes]
 
 
 def followers(checkpoint: Checkpoint) -> dict[str, OptimizerState]:
-    """The entries that belong to a parameter of the checkpoint."""
+    """The entries that belong to a parameter of the checkpoint, even if it is not clear to which."""
     states = optimizer_states(checkpoint.names)
     settings = [match for name in checkpoint.objects if (match := _SETTING.fullmatch(name))]
-    parameters = _parameters_of((match[2] for match in settings), checkpoint)
-    states |= {match[0]: OptimizerState(match[1], match[2], match[3], parameters[match[2]]) for match in settings}
-    return {name: state for name, state in states.items() if state.parameter in checkpoint.tensors}
+    owners = _parameters_of(((match[1], match[2]) for match in settings), checkpoint)
+    for match, owner in zip(settings, owners, strict=True):
+        states[match[0]] = owner._replace(prefix=match[1], stem=match[2], suffix=match[3])
+    return {
+        name: state
+        for name, state in states.items()
+        if any(parameter in checkpoint.tensors for parameter in (state.parameter, *state.rivals))
+    }
+
+
+def parameter_to_follow(state: OptimizerState, moves_by_source: Mapping[str, Move]) -> str | None:
+    """Of several models that the state could belong to, any will do only if the moves treat them all alike."""
+    if not state.rivals:
+        return state.parameter
+    outcomes = set()
+    for rival in state.rivals:
+        move = moves_by_source.get(rival) or Move((rival,), (rival,))
+        outcomes.add((move.change, *(new_stem(state.stem, rival, target) for target in move.targets)))
+    if len(outcomes) > 1:
+        raise state.ambiguity()
+    return state.rivals[0]
 
 
 def new_stem(stem: str, parameter: str, target: str) -> str:
@@ -75,11 +93,11 @@ def agreed(tensors: Sequence[Tensor], names: Sequence[str], advice: str) -> Tens
 
 def with_followers(checkpoint: Checkpoint, moves: Sequence[Move], states: Mapping[str, OptimizerState]) -> list[Move]:
     """The moves, and those that they imply for each of ``states`` that has no move of its own."""
-    moved = {name for move in moves for name in move.sources}
+    moved = {name: move for move in moves for name in move.sources}
     owned: dict[str | None, dict[tuple[str, str], str]] = {}
     for name, state in states.items():
         if name not in moved:
-            owned.setdefault(state.parameter, {})[state.prefix, state.suffix] = name
+            owned.setdefault(parameter_to_follow(state, moved), {})[state.prefix, state.suffix] = name
 
     implied = []
     for move in moves:
@@ -154,7 +172,7 @@ def apply_moves(checkpoint: Checkpoint, moves: Sequence[Move]) -> Checkpoint:
     tensors, objects, damage = (dict(moved(e)) for e in (checkpoint.tensors, checkpoint.objects, checkpoint.damage))
     if any(move.sources != move.targets for move in moves):
         for name in filter(_PARAMETER_LIST.fullmatch, objects):
-            objects[name] = partial(_relisted, objects[name], checkpoint, moves_by_source)
+            objects[name] = partial(_relisted, name, objects[name], checkpoint, moves_by_source)
 
     paths, origins = {}, {}
     for name, sources in made_from.items():
@@ -176,12 +194,15 @@ def _claim(made_from: dict[str, tuple[str, ...]], target: str, sources: tuple[st
     made_from[target] = sources
 
 
-def _relisted(read: Callable[[], object], checkpoint: Checkpoint, moves_by_source: Mapping[str, Move]) -> object:
+def _relisted(
+    name: str, read: Callable[[], object], checkpoint: Checkpoint, moves_by_source: Mapping[str, Move]
+) -> object:
     """A parameter group's list of names, after the moves."""
     stems = read()
     if not isinstance(stems, list) or not all(isinstance(stem, str) for stem in stems):
         return stems
-    parameters = _parameters_of(stems, checkpoint)
+    owners = _parameters_of(((name, stem) for stem in stems), checkpoint)
+    parameters = {stem: parameter_to_follow(owner, moves_by_source) for stem, owner in zip(stems, owners, strict=True)}
     members = set(parameters.values())
     listed = []
     for stem, parameter in parameters.items():

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.errors import InvalidError, ReshardError
 from reshard.text import suggest
-from reshard.transforms.moves import Move, apply_moves, followers, new_stem
+from reshard.transforms.moves import Move, apply_moves, followers, new_stem, parameter_to_follow
 from reshard.transforms.patterns import Pattern
 
 Renames = str | Sequence[str] | Mapping[str, str]
@@ -57,7 +57,9 @@ def _new_names(names: Sequence[str], old: str, new: str) -> dict[str, str]:
 def _followed(checkpoint: Checkpoint, new_names: Mapping[str, str]) -> dict[str, str]:
     """New names for the state of renamed parameters. The rule itself may still rename the optimizer."""
     followed = {}
-    for name, (prefix, stem, suffix, parameter) in followers(checkpoint).items():
+    moves = {name: Move((name,), (target,)) for name, target in new_names.items()}
+    for name, state in followers(checkpoint).items():
+        prefix, stem, suffix, parameter = state.prefix, state.stem, state.suffix, parameter_to_follow(state, moves)
         if parameter is not None and parameter in new_names:
             ending = f"{prefix.split('.')[-2]}.{stem}{suffix}"  # from "state." on
             if (direct := new_names.get(name, name)).endswith(ending):

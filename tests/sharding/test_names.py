@@ -27,6 +27,13 @@ def test_only_the_star_is_special(pattern, name, matches):
         ("app.optimizers.0.state.a.bias.exp_avg", ["app.ema.a.bias", "app.model.a.bias"], "app.model.a.bias"),
         ("state.a.weight.exp_avg", ["a.weight"], "a.weight"),
         ("optimizer.state.exp_avg_sq.decoder.a.weight", ["decoder.a.weight"], "decoder.a.weight"),
+        ("optimizer.state.a.weight.exp_avg", ["ema.a.weight", "state_dict.a.weight"], "state_dict.a.weight"),
+        ("optimizer_state_dict.state.w.step", ["ema_state_dict.w", "ema_model.w", "module.w"], "module.w"),
+        ("actor_optim.state.w.step", ["model.w", "actor_target.w", "actor.w"], "actor.w"),
+        ("optimizer_1.state.w.step", ["model.w", "model_1.w"], "model_1.w"),
+        ("optimizers.0.state.norm.w.step", ["net.layers.0.norm.w", "net.norm.w"], "net.norm.w"),
+        ("optimizer.state.w.step", ["teacher.model.w", "student.w"], None),
+        ("adam.state.w.exp_avg", ["model.w"], "model.w"),
         ("optimizer.state.a.weight.exp_avg", ["model.ba.weight"], None),
     ],
 )

@@ -7,18 +7,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.checkpoint.objects import TensorValue
+from reshard.checkpoint.objects import TensorValue, same_value
 from reshard.checkpoint.paths import EntryPath, flat_name
 from reshard.checkpoint.tensor import Tensor
 from reshard.engine.execute import read_array
-from reshard.errors import ReshardError
+from reshard.errors import ReshardError, warn
 from reshard.formats.deepspeed.files import MASTER
 from reshard.sharding.names import OptimizerState, optimizer_states
 from reshard.text import brief, some
 
 _MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict")
 _MASTER_KEYS = ("param", "fp32_param")  # Megatron-Core keeps the masters among the optimizer's state
-_GROUP_SETTING = re.compile(r"(?:(?:.*\.)?[^.]*optim[^.]*\.(?:[^.]+\.)?)?param_groups\.(\d+)\.(.+)")
+_GROUP_SETTING = re.compile(r"(?:.*\.)?param_groups\.(\d+)\.(.+)")
+_OWN_SETTING = re.compile(r"(?:.*\.)?param_groups\.(.+)\.([^.]+)")  # torchtitan repeats them for each parameter
 _WITHOUT_OPTIMIZER = "or leave the optimizer out with --exclude"
 
 
@@ -36,9 +37,12 @@ class RunState:
 def run_state(checkpoint: Checkpoint) -> RunState:
     values: dict[str, Any] = {**checkpoint.tensors, **{name: read() for name, read in checkpoint.objects.items()}}
     states = optimizer_states(checkpoint.names)
-    states = {name: state for name, state in states.items() if state.parameter or "optim" in state.prefix}
+    states = {
+        name: state for name, state in states.items() if state.parameter or state.rivals or state.prefix != "state."
+    }
     prefix = _prefix_of_trained(states, checkpoint) if states else _prefix_of_model(checkpoint)
     run, groups = RunState(), dict[int, dict[str, Any]]()
+    own_settings: dict[str, dict[str, Any]] = {}
     for name, value in values.items():
         if state := states.get(name):
             _add_state(run, name, state, value, values[state.parameter or ""])
@@ -49,6 +53,8 @@ def run_state(checkpoint: Checkpoint) -> RunState:
                     f"{name!r} is of a second optimizer. DeepSpeed has one: leave it out with --exclude."
                 )
             group[setting[2]] = value
+        elif setting := _OWN_SETTING.fullmatch(name):
+            own_settings.setdefault(setting[1], {})[setting[2]] = value
         elif name.startswith(prefix) and (prefix or isinstance(value, Tensor)):
             run.module[name.removeprefix(prefix)] = value
         else:
@@ -57,8 +63,32 @@ def run_state(checkpoint: Checkpoint) -> RunState:
         raise ReshardError(
             f"The param groups {some(sorted(groups))} have gaps, and DeepSpeed goes by their order. Keep all."
         )
-    run.groups = [groups[number] for number in range(len(groups))]
+    run.groups = [groups[number] for number in range(len(groups))] + _grouped(own_settings)
     return run
+
+
+def _grouped(own_settings: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
+    """One param group for all parameters whose settings are equal."""
+    groups: list[tuple[dict[str, Any], list[str]]] = []
+    for stem, own in own_settings.items():
+        for settings, members in groups:
+            if settings.keys() == own.keys() and all(same_setting(settings[key], own[key]) for key in own):
+                members.append(stem)
+                break
+        else:
+            groups.append((own, [stem]))
+    if len(groups) > 1:
+        warn(
+            f"The source has settings for each parameter, which make {len(groups)} param groups. Give the new job "
+            f"its groups in the order of {some(members[0] for _, members in groups)}."
+        )
+    return [settings | {"params": members} for settings, members in groups]
+
+
+def same_setting(a: object, b: object) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):  # a learning rate may be a tensor
+        a, b = (TensorValue(read_array("in a param group", tensor)) for tensor in (a, b))
+    return not isinstance(a, Tensor) and not isinstance(b, Tensor) and same_value(a, b)
 
 
 def _prefix_of_trained(states: dict[str, OptimizerState], checkpoint: Checkpoint) -> str:
@@ -70,6 +100,8 @@ def _prefix_of_trained(states: dict[str, OptimizerState], checkpoint: Checkpoint
                 f"{name!r} gives its parameter a number, and DeepSpeed needs its name. Save the optimizer with "
                 f"reshard.save or torch's get_state_dict, {_WITHOUT_OPTIMIZER}."
             )
+        if state.rivals:
+            raise state.ambiguity()
         if state.parameter is None or state.parameter not in checkpoint.tensors:
             raise ReshardError(f"{name!r} is the state of no parameter here. Include the model, {_WITHOUT_OPTIMIZER}.")
         prefixes[state.parameter.removesuffix(state.stem)] = state.parameter

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.checkpoint.objects import TensorValue, TorchValue, same_value
+from reshard.checkpoint.objects import TensorValue, TorchValue
 from reshard.checkpoint.tensor import Tensor
-from reshard.engine.execute import read_array
 from reshard.errors import ReshardError, warn
 from reshard.formats.assets import asset_documents
 from reshard.formats.base import Sink, WriteOptions
@@ -22,7 +21,7 @@ from reshard.formats.deepspeed.files import (
     rank_model_file,
 )
 from reshard.formats.deepspeed.model_files import LAYOUT_KEYS
-from reshard.formats.deepspeed.run_state import RunState, run_state, whole_number
+from reshard.formats.deepspeed.run_state import RunState, run_state, same_setting, whole_number
 from reshard.formats.pytorch.archive_writer import ArchiveWriter
 from reshard.formats.pytorch.entries import nested
 from reshard.text import count, some
@@ -122,7 +121,9 @@ def _optimizer_file(run: RunState, steps: dict[str, int]) -> dict[str, Any]:
         )
     groups = [group | {"params": names} for group, names in zip(run.groups, _members(run), strict=True)]
     # Stage 3 gives all groups the settings of the first. Show it only those that are right for all.
-    common = {key: value for key, value in groups[0].items() if all(_same(value, g.get(key)) for g in groups[1:])}
+    common = {
+        key: value for key, value in groups[0].items() if all(same_setting(value, g.get(key)) for g in groups[1:])
+    }
     if differing := list(dict.fromkeys(key for group in groups for key in group if key not in (*common, "params"))):
         warn(
             f"The param groups differ in {some(differing)}. ZeRO stages 1 and 2 restore that; "
@@ -134,12 +135,6 @@ def _optimizer_file(run: RunState, steps: dict[str, int]) -> dict[str, Any]:
         "param_groups": groups,
         "optimizer_state_dict": {"state": state, "param_groups": [common | {"params": []}]},
     }
-
-
-def _same(a: object, b: object) -> bool:
-    if isinstance(a, Tensor) and isinstance(b, Tensor):  # a learning rate may be a tensor
-        a, b = (TensorValue(read_array("in a param group", tensor)) for tensor in (a, b))
-    return not isinstance(a, Tensor) and not isinstance(b, Tensor) and same_value(a, b)
 
 
 def _model_file(run: RunState, steps: dict[str, int]) -> tuple[dict[str, Any], dict[str, Any]]:

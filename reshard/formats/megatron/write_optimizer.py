@@ -29,6 +29,8 @@ Settings = dict[str, Any]  # one optimizer's part of the common state
 def from_torch_optimizer(checkpoint: Checkpoint, args: Mapping[str, Any]) -> tuple[Checkpoint, Settings | None]:
     """Rename the state of torch's Adam, ``state.<name>.exp_avg``. The model's weights become the masters."""
     states = {name: state for name, state in optimizer_states(checkpoint.names).items() if state.suffix}
+    if unclear := next((state for state in states.values() if state.rivals), None):
+        raise unclear.ambiguity()
     if not any(state.parameter in checkpoint.tensors for state in states.values()):
         return checkpoint, None
     if len(prefixes := {state.prefix for state in states.values()}) > 1:
@@ -51,7 +53,7 @@ def from_torch_optimizer(checkpoint: Checkpoint, args: Mapping[str, Any]) -> tup
 
 def _megatron_states(tensors: Mapping[str, Tensor], states: Mapping[str, OptimizerState]) -> dict[str, Tensor]:
     renamed = {}
-    for name, (prefix, stem, suffix, parameter) in states.items():
+    for name, (prefix, stem, suffix, parameter, _) in states.items():
         if suffix == ".step":
             continue
         moments = {kind: tensors.get(f"{prefix}{stem}.{kind}") for kind in _MOMENTS}

@@ -63,7 +63,7 @@ class Run:
     def check_complete(self) -> None:
         """Refuse a result with a tensor that the recipe has not thought of."""
         checkpoint, parameters = self.checkpoint, self.parameters()
-        if self.reshaped and (orphans := optimizer_states(checkpoint.tensors).keys() & parameters):
+        if self.reshaped and (orphans := optimizer_states(checkpoint.names).keys() & parameters):
             raise ReshardError(
                 f"{min(orphans)!r} names no parameter of the checkpoint, so it cannot follow one through a change of "
                 "shape. Leave the optimizer out with --exclude."
