@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.objects import Opaque, RankValues
+from reshard.checkpoint.paths import EntryPath, IntKey
+from reshard.engine.execute import read_array
 from reshard.errors import warn
 from reshard.text import some
 from reshard.transforms.ties import with_tied_head
@@ -21,6 +24,42 @@ def with_implied_head(checkpoint: Checkpoint) -> Checkpoint:
     architectures = (checkpoint.config() or {}).get("architectures")
     has_head = isinstance(architectures, list) and any(str(name).endswith(_WITH_HEAD) for name in architectures)
     return with_tied_head(checkpoint) if has_head else checkpoint
+
+
+def with_numbered_state(checkpoint: Checkpoint) -> Checkpoint:
+    """DCP and Orbax turn integer keys into text, under which an optimizer's ``load_state_dict`` finds no state."""
+    checkpoint = _with_plain_numbers(checkpoint)
+    numbered: dict[EntryPath, IntKey] = {}
+    for name, read in checkpoint.objects.items():
+        if (optimizer := _optimizer_listing(checkpoint.path(name))) is not None:
+            listed = read()  # the whole list, or one item where the format opens lists
+            for number in listed if isinstance(listed, list | tuple) else [listed]:
+                if type(number) is int:
+                    numbered[*optimizer, "state", str(number)] = IntKey(number)
+
+    paths = dict(checkpoint.paths)
+    for length in set(map(len, numbered)):
+        for name, path in paths.items():
+            if len(path) >= length and (key := numbered.get(path[:length])):
+                paths[name] = (*path[: length - 1], key, *path[length:])
+    return replace(checkpoint, paths=paths)
+
+
+def _optimizer_listing(path: EntryPath) -> EntryPath | None:
+    """The optimizer's path, if the entry is a param group's ``params`` or an item of them."""
+    match path:
+        case (*optimizer, "param_groups", _, "params") | (*optimizer, "param_groups", _, "params", _):
+            return tuple(optimizer)
+    return None
+
+
+def _with_plain_numbers(checkpoint: Checkpoint) -> Checkpoint:
+    """Orbax stores each number in ``params`` as an array, which would match no key of the state."""
+    tensors, objects = dict(checkpoint.tensors), dict(checkpoint.objects)
+    for name, tensor in checkpoint.tensors.items():
+        if not tensor.shape and _optimizer_listing(checkpoint.path(name)) is not None:
+            objects[name] = read_array(name, tensors.pop(name)).item
+    return replace(checkpoint, tensors=tensors, objects=objects)
 
 
 def values_for_all_ranks(checkpoint: Checkpoint, format_name: str) -> dict[str, object]:

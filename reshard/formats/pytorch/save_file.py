@@ -9,7 +9,12 @@ from reshard.formats.pytorch.archive import is_saved_file, load_saved
 from reshard.formats.pytorch.archive_writer import ArchiveWriter
 from reshard.formats.pytorch.downloads import finished_file
 from reshard.formats.pytorch.entries import OneRankError, as_checkpoint, nested
-from reshard.formats.pytorch.for_torch import is_weights_only, values_for_all_ranks, with_implied_head
+from reshard.formats.pytorch.for_torch import (
+    is_weights_only,
+    values_for_all_ranks,
+    with_implied_head,
+    with_numbered_state,
+)
 from reshard.formats.pytorch.rank_set import read_lone_file
 from reshard.storage.blob import Blob
 from reshard.text import some
@@ -36,7 +41,7 @@ def _read(source: Source) -> Checkpoint:
 
 
 def _write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
-    checkpoint = with_implied_head(checkpoint)
+    checkpoint = with_numbered_state(with_implied_head(checkpoint))
     values = {**checkpoint.tensors, **values_for_all_ranks(checkpoint, "A torch.save file")}
     writer = ArchiveWriter(checkpoint.tensors)
     order = dict.fromkeys([*(name for name in checkpoint.paths if name in values), *values])  # as in the source

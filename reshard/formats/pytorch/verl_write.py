@@ -17,7 +17,7 @@ from reshard.formats.pytorch.archive_writer import ArchiveWriter, TensorPart
 from reshard.formats.pytorch.distributed import SavedDTensor
 from reshard.formats.pytorch.dtensor_nodes import DTensorNodes, current_form
 from reshard.formats.pytorch.entries import nested
-from reshard.formats.pytorch.for_torch import with_implied_head
+from reshard.formats.pytorch.for_torch import with_implied_head, with_numbered_state
 from reshard.formats.pytorch.rank_set import EXTRA_STATE, MODEL, OPTIMIZER
 from reshard.formats.ranks.tensors import LocalView
 from reshard.sharding.box import Shape
@@ -44,7 +44,7 @@ class _DTensor(NamedTuple):
 
 
 def write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
-    checkpoint = with_implied_head(checkpoint)
+    checkpoint = with_numbered_state(with_implied_head(checkpoint))
     mesh, paths = _world(checkpoint), _paths_by_kind(checkpoint)
     dtensors = _dtensors(checkpoint, paths)
     values = {name: read() for name, read in checkpoint.objects.items()}
@@ -135,7 +135,9 @@ def _buffers(checkpoint: Checkpoint) -> set[str]:
     whole = {name for name, tensor in stored.items() if not _was_dtensor(tensor) and _is_whole(tensor)}
     if len(whole) == len(stored):
         return set()
-    trained = {name for state, found in optimizer_states(stored).items() for name in (state, found.parameter)}
+    trained = {
+        name for state, found in optimizer_states(stored).items() for name in (state, found.parameter, *found.rivals)
+    }
     # A tensor that a recipe has made is whole too, but has no owner.
     owned = {name for name in whole if any(shard.placement for shard in stored[name].spec.split(stored[name].shape))}
     return owned - trained
