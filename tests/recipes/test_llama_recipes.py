@@ -213,3 +213,13 @@ def test_the_commands_of_the_guide(cli, tmp_path, monkeypatch):
     for command in commands:
         outcome = cli(*shlex.split(command), "--overwrite")
         assert outcome.status == 0, outcome.err
+
+
+@pytest.mark.parametrize("change", [{"rope_theta": 123.0}, {"use_scaled_rope": True}])
+def test_a_config_that_contradicts_params_json_is_pointed_out(change, tmp_path):
+    base, meta = checkpoint_of("hf-llama"), tmp_path / "meta"
+    reshard.convert(base, meta, to="hf", recipe="hf-to-meta")
+    (meta / "config.json").unlink()
+    (meta / "params.json").write_text(json.dumps(json.loads((meta / "params.json").read_text()) | change))
+    with pytest.warns(reshard.ReshardWarning, match=next(iter(change))):
+        reshard.convert(meta, tmp_path / "hf", to="hf", recipe="meta-to-hf", assets_from=base)

@@ -175,6 +175,8 @@ def test_the_config_of_assets_from_wins(tmp_path):
         ({"num_attention_heads": 8, "num_query_groups": 1}, r"o_proj.weight' has the shape \[12, 48\]"),
         ({"num_layers": 3}, "The stack has 2 tensors, but layers is 3"),
         ({"vocab_size": 33}, "too short to trim to 33"),
+        ({"softmax_type": "off-by-one"}, "plain softmax"),
+        (MOE | {"moe_router_load_balancing_type": "sinkhorn"}, "sinkhorn"),
         ({"swiglu": False}, "SwiGLU"),
         ({"apply_layernorm_1p": True}, "apply_layernorm_1p"),
         ({"rotary_percent": 0.5}, "full rotary"),
@@ -185,6 +187,37 @@ def test_args_that_do_not_fit_are_refused_before_anything_is_written(change, mes
     with pytest.raises(reshard.ReshardError, match=message):
         reshard.convert(source, tmp_path / "hf", to="hf", recipe="megatron-to-hf")
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_no_trained_row_is_trimmed_quietly(tmp_path):
+    source = saved(tmp_path, megatron_weights(ARGS), ARGS | {"vocab_extra_ids": 4})
+    assert reshard.open(source, recipe="megatron-to-hf")["lm_head.weight"].shape == (27, 12)
+    with pytest.raises(reshard.ReshardError, match="27 trained rows"):
+        reshard.open(source, recipe="megatron-to-hf", config={"vocab_size": 23})
+    with pytest.warns(reshard.ReshardWarning, match="from 32 to 27 rows"):
+        reshard.open(source, recipe="megatron-to-hf", config={"make_vocab_size_divisible_by": 4})
+
+
+@pytest.mark.parametrize(
+    ("model", "change", "message"),
+    [
+        ("llama", {"use_rope_scaling": True}, "use_rope_scaling"),
+        ("llama scaled", {"rope_scaling_factor": 8}, "rope_scaling_factor"),
+        ("mixtral", {"moe_router_topk": 2}, "moe_router_topk"),
+        ("qwen3_moe", {"moe_router_pre_softmax": True}, "norm_topk_prob"),
+        ("mistral", {"window_size": (7, 0)}, "sliding_window = 4"),
+        ("mistral", {"window_size": None}, "sliding_window = 4"),
+    ],
+)
+def test_the_config_of_another_model_is_pointed_out(model, change, message, tmp_path, recwarn):
+    args = ARGS | MODELS[model]
+    weights, options = megatron_weights(args), {"to": "hf", "recipe": "megatron-to-hf"}
+    reshard.convert(saved(tmp_path, weights, args), tmp_path / "base", **options)
+    reshard.convert(saved(tmp_path, weights, args), tmp_path / "same", assets_from=tmp_path / "base", **options)
+    assert not any("Correct the config" in str(warning.message) for warning in recwarn)
+    with pytest.warns(reshard.ReshardWarning, match=message):
+        source = saved(tmp_path, weights, args | change)
+        reshard.convert(source, tmp_path / "hf", assets_from=tmp_path / "base", **options)
 
 
 def test_a_config_that_contradicts_the_args_is_refused(tmp_path):

@@ -27,6 +27,7 @@ class Scope:
         functions: dict[str, Any] = {
             "given": self._given,
             "agreed": self._agreed,
+            "within": self._within,
             "enabled": lambda *keys: [key for key in keys if any(value for _, _, value in self._found(key))],
             "has": lambda *patterns: any(True for _ in self._matches(*patterns)),
             "shape": lambda *patterns: list(self._tensor(*patterns).shape),
@@ -100,6 +101,12 @@ class Scope:
     def _agreed(self, *keys: str, **fallback: Lazy) -> Any:
         _check_same(list(self._found(*keys)))
         return self._given(*keys, **fallback)
+
+    def _within(self, label: str, *keys: str, default: Lazy | None = None) -> Any:
+        for found_in, _, value in self._found(*keys):
+            if found_in == label:
+                return value
+        return None if default is None else default()
 
     def _matches(self, *patterns: str) -> Iterator[str]:
         for pattern in map(Pattern, patterns):
