@@ -154,6 +154,8 @@ def _refuse_variants(file: _RankFile, args: Mapping[str, Any], sizes: _Place) ->
     variants = {
         "a model from before Megatron-Core (--use-legacy-models)": any(n.startswith("language_model") for n in names),
         "experts of the legacy grouped GEMM": any(name.endswith(".experts.weight1") for name in names),
+        "experts with interleaved gate and up rows": args.get("moe_mlp_glu_interleave_size")
+        or args.get("moe_shared_expert_glu_interleave_size"),
         "an encoder with its own parallel sizes": args.get("encoder_pipeline_model_parallel_size")
         or args.get("encoder_tensor_model_parallel_size"),
         "a pipeline of other layers than decoder.layers": sizes.pipeline > 1

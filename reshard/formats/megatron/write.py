@@ -3,15 +3,19 @@
 import json
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.objects import TensorValue
+from reshard.checkpoint.paths import EntryPath
 from reshard.checkpoint.tensor import Tensor
+from reshard.engine.execute import read_array
 from reshard.errors import parsing, warn
 from reshard.formats.assets import asset_documents
 from reshard.formats.base import Sink, WriteOptions
 from reshard.formats.megatron.args import ARGS, namespace, read_args
-from reshard.formats.megatron.common import COMMON_FILE
+from reshard.formats.megatron.common import COMMON_FILE, with_objects, without
 from reshard.formats.megatron.keys import cut_by_layer, with_distributed_keys
 from reshard.formats.megatron.names import EMBEDDING, EXTRA_STATE, SHARDED_OBJECT, is_megatron_model
 from reshard.formats.megatron.write_optimizer import from_torch_optimizer, in_reshardable_layout
@@ -29,6 +33,7 @@ _DEFAULTS = {"iteration": 0, "checkpoint_version": 3.0}
 
 
 def write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
+    checkpoint = _with_whole_objects(checkpoint)
     if is_megatron_model(checkpoint.tensors):
         tensors, sharded, common = _for_megatron(checkpoint)
     else:
@@ -41,6 +46,19 @@ def write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
     shards = write_entries({**{key: cut_by_layer(key, tensor) for key, tensor in tensors.items()}, **sharded})
     documents = [(COMMON_FILE, saved_bytes(common)), (BACKEND_FILE, json.dumps(_BACKEND).encode())]
     return replace(shards, documents=lambda: (*asset_documents(checkpoint), *shards.documents(), *documents))
+
+
+def _with_whole_objects(checkpoint: Checkpoint) -> Checkpoint:
+    """DCP and torch.save files open a sharded object, such as a rank's random state, into many entries."""
+    paths = {name: checkpoint.path(name) for name in (*checkpoint.tensors, *checkpoint.objects)}
+    opened = {name: path for name, path in paths.items() if len(path) > 1 and SHARDED_OBJECT.fullmatch(str(path[0]))}
+    parts: dict[str, dict[EntryPath, object]] = {}
+    for name, path in opened.items():
+        tensor = checkpoint.tensors.get(name)
+        value = checkpoint.objects[name]() if tensor is None else TensorValue(read_array(name, tensor))
+        parts.setdefault(str(path[0]), {})[path[1:]] = value
+    rest = without(checkpoint, lambda name: name in opened)
+    return with_objects(rest, {(name,): partial(nested, entries) for name, entries in parts.items()})
 
 
 def _split_objects(checkpoint: Checkpoint, *, extra_states: bool) -> tuple[dict[str, object], dict[str, Any]]:

@@ -103,6 +103,8 @@ def norm_only(t, p, e):
         (lambda *_: {"language_model": {"encoder": {}}}, {}, "from before Megatron-Core"),
         (lambda *_: {"decoder.layers.0.mlp.experts.weight1": whole(4)}, {}, "legacy grouped GEMM"),
         (lambda *_: {"encoder.layers.0.norm.weight": whole(4)}, {"pp": 2}, "other layers than decoder.layers"),
+        (norm_only, {"moe_mlp_glu_interleave_size": 32}, "interleaved gate and up"),
+        (norm_only, {"moe_shared_expert_glu_interleave_size": 32}, "interleaved gate and up"),
         (norm_only, {"tp": 2, "num_experts": 2, "expert_tensor_parallel_size": 1}, "expert tensor parallelism"),
         (norm_only, {"more": lambda *_: {"args": argparse.Namespace(model_parallel_size=1)}}, "no args with the"),
         (norm_only, {"tp": 2, "more": lambda t, p, e: {"iteration": t}}, "mp_rank_01.* another iteration"),

@@ -174,3 +174,14 @@ def test_other_names_are_kept_with_a_warning(case, tmp_path):
     opened = reshard.open(tmp_path / "out")
     assert_same_tensors(opened, expected_tensors(case))
     assert {name: tagged(value) for name, value in opened.objects.items()} == expected_objects(case)
+
+
+@pytest.mark.parametrize("stop", ["dcp", "torch"])
+def test_random_states_survive_a_format_that_opens_them(stop, tmp_path):
+    source = checkpoint_of("megatron-torch-dist-optim")
+    reshard.convert(source, tmp_path / "stop", to=stop)
+    reshard.convert(tmp_path / "stop", tmp_path / "back", to="megatron")
+    before, after = reshard.open(source), reshard.open(tmp_path / "back")
+    names = [name for name in before.objects if name.startswith("rng_state/")]
+    assert names and set(after) == set(before)
+    assert [tagged(after.objects[name]) for name in names] == [tagged(before.objects[name]) for name in names]
