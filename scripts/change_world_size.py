@@ -5,7 +5,7 @@ import argparse
 import reshard
 
 # Formats that a training job resumes from. DeepSpeed's universal one has no shards, and loads at any world size.
-RESUMABLE = ("zarr", "dcp", "megatron", "deepspeed")
+RESUMABLE = ("zarr", "dcp", "megatron", "deepspeed", "verl")
 
 
 def move(src: str, dst: str, world_size: int, tp: int, to: str | None) -> None:
@@ -13,7 +13,7 @@ def move(src: str, dst: str, world_size: int, tp: int, to: str | None) -> None:
         raise reshard.ReshardError(f"{world_size} ranks do not divide into groups of --tp {tp}. Choose other sizes.")
     source = reshard.open(src)
     to = to or next((name for name in RESUMABLE if source.format.startswith(name)), "dcp")
-    mesh = {"dp": world_size // tp} | ({"tp": tp} if tp > 1 else {})
+    mesh = {"fsdp" if to == "verl" else "dp": world_size // tp} | ({"tp": tp} if tp > 1 else {})
     if not any("optim" in name for name in source):
         print("Note: the checkpoint holds no optimizer state.")
     result = reshard.convert(src, dst, to=to, mesh=None if to == "deepspeed" else mesh)

@@ -117,6 +117,14 @@ def test_a_framework_keeps_its_format_at_another_world_size(case, script, tmp_pa
     assert_same_tensors({name: moved[name] for name in expected_tensors(case)}, expected_tensors(case))
 
 
+def test_a_verl_run_stays_one(script, tmp_path):
+    outcome = script("change_world_size", checkpoint_of("ranks-fsdp2"), tmp_path / "new", "--world-size", 2)
+    assert outcome.status == 0, outcome.err
+    assert {file.name for file in (tmp_path / "new").glob("optim*")} == {
+        f"optim_world_size_2_rank_{rank}.pt" for rank in range(2)
+    }
+
+
 @pytest.mark.parametrize("fuse", [False, True])
 def test_each_serving_rank_gets_its_own_heads(fuse, script, tmp_path):
     assert script("preshard_tp", LLAMA, tmp_path / "tp", "--tp", 2, *["--fuse"] * fuse).status == 0
