@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
+from reshard.engine.plan import survey
 from reshard.errors import DamagedError, InvalidError, ReshardError, ReshardWarning, warn
 from reshard.formats.base import Format, Source
 from reshard.formats.detect import format_of, step_of
@@ -15,33 +18,86 @@ from reshard.storage.folder import Folder
 from reshard.storage.local import LocalFolder
 from reshard.storage.places import PathLike, base_name, local_path, remote_folder, url_of
 from reshard.storage.staging import PARTIAL_SUFFIX, LocalStaging
+from reshard.text import some
+
+_NUMBER = re.compile(r"\d+")
 
 
-def _steps(run: Folder) -> list[tuple[int, str]]:
+def _family(name: str) -> str:
+    """What the names of one series of checkpoints have in common, such as ``step_N``."""
+    return _NUMBER.sub("N", name)
+
+
+class _Step:
+    """A folder that is named after a step."""
+
+    def __init__(self, run: Folder, name: str, number: int) -> None:
+        self.folder, self.name, self.number = run.folder(name), name, number
+
+    @cached_property
+    def _sources(self) -> dict[str, tuple[Format, Source]]:
+        """The checkpoint that it is, under "", or else those that it holds, such as a model's and an optimizer's."""
+        folder = self.folder
+        if format := format_of(Source(folder)):
+            return {"": (format, Source(folder))}
+        inner = {name: Source(folder, name) for name in folder.files}
+        inner |= {name: Source(folder.folder(name)) for name in folder.folders}
+        return {name: (format, source) for name, source in inner.items() if (format := format_of(source))}
+
+    @cached_property
+    def parts(self) -> set[str]:
+        """Named alike at every step."""
+        names = {name or f"a {format.name} checkpoint" for name, (format, _) in self._sources.items()}
+        names |= {name for name in self.folder.files if name.endswith(".pt")}  # such as an optimizer beside a model
+        return {_NUMBER.sub(lambda n: "N" if int(n[0]) == self.number else n[0], name) for name in names}
+
+    @property
+    def is_whole(self) -> bool:
+        return "" in self._sources
+
+    @property
+    def is_loose(self) -> bool:
+        """Whether it has only single files, which may as well be predictions or tokens."""
+        return all(source.file for _, source in self._sources.values())
+
+    @property
+    def is_run(self) -> bool:
+        inner = () if "zarr.json" in self.folder.files else self.folder.folders  # an array may be called "0"
+        return ".git" in (*self.folder.files, *self.folder.folders) or any(step_of(n) is not None for n in inner)
+
+    def flaw(self, *, look_for_files: bool) -> str | None:
+        """Why it is no complete checkpoint, as far as can be told without reading elements."""
+        if self.folder.unfinished or any(name.endswith(PARTIAL_SUFFIX) for name in self.folder.folders):
+            return "Its save has not finished."
+        try:
+            for format, source in self._sources.values():
+                checkpoint = format.read(source)
+                for error in checkpoint.damage.values():
+                    raise error
+                if look_for_files:
+                    for extent in survey(checkpoint.distinct_tensors.values()).extents:
+                        extent.blob.require(extent.start, extent.size)
+                    for read in checkpoint.objects.values():
+                        read()
+        except DamagedError as error:
+            return str(error)
+        return None if self._sources else "It holds no checkpoint."
+
+    def shortfall(self, earlier: list[_Step]) -> str | None:
+        """Nothing marks a folder of parts as finished, but the checkpoint before it shows what belongs in it."""
+        if self.is_whole:
+            return None
+        sound = [s for s in earlier if _family(s.name) == _family(self.name) and not s.flaw(look_for_files=False)]
+        before = min(sound, key=lambda step: step.is_loose, default=None)
+        if before is None or before.parts <= self.parts or (before.is_whole and not self.is_loose):
+            return None
+        return f"It lacks what {before.name} has: {some(sorted(before.parts - self.parts))}."
+
+
+def _steps(run: Folder) -> list[_Step]:
     """Newest first."""
-    return sorted(((step, name) for name in run.folders if (step := step_of(name)) is not None), reverse=True)
-
-
-def _parts(folder: Folder, depth: int = 1) -> Iterator[tuple[Format, Source]]:
-    """The checkpoint that a folder is, or else those that it holds, such as a model's and an optimizer's."""
-    if format := format_of(Source(folder)):
-        yield format, Source(folder)
-    elif depth:
-        files = (Source(folder, name) for name in folder.files)
-        yield from ((format, file) for file in files if (format := format_of(file)))
-        yield from (part for name in folder.folders for part in _parts(folder.folder(name), depth - 1))
-
-
-def _flaw(folder: Folder) -> str | None:
-    """Why a folder is no complete checkpoint, as far as its metadata shows."""
-    if folder.unfinished or any(name.endswith(PARTIAL_SUFFIX) for name in folder.folders):
-        return "Its save has not finished."
-    try:
-        parts = [format.read(source) for format, source in _parts(folder)]
-    except DamagedError as error:
-        return str(error)
-    damage = (str(error) for part in parts for error in part.damage.values())
-    return next(damage, None) if parts else "It holds no checkpoint."
+    steps = (_Step(run, name, number) for name in run.folders if (number := step_of(name)) is not None)
+    return sorted(steps, key=lambda step: step.number, reverse=True)
 
 
 def latest_checkpoint(run: PathLike) -> str | None:
@@ -50,11 +106,33 @@ def latest_checkpoint(run: PathLike) -> str | None:
     if url is None and not os.path.lexists(local_path(run)):
         return None
     folder = remote_folder(url) if url else LocalFolder(local_path(run))
-    for _, name in _steps(folder):
-        if (flaw := _flaw(folder.folder(name))) is None:
-            return str(folder.folder(name))
-        warn(f"Passed over {folder.folder(name)}. {flaw}")
-    return None
+    steps = [step for step in _steps(folder) if url or not _is_alias(local_path(run) / step.name)]
+    if len(families := {_family(step.name) for step in steps}) > 1:
+        warn(f"{folder} holds several series: {some(sorted(families))}. Taking the highest number of any of them.")
+    latest = None
+    for position, step in enumerate(steps):
+        if (flaw := step.flaw(look_for_files=True) or step.shortfall(steps[position + 1 :])) is None:
+            latest = step
+            break
+        warn(f"Passed over {step.folder}. {flaw}")
+    if strays := list(_strays(folder, latest.number if latest else -1)):
+        warn(f"Passed over {some(strays)} in {folder}. Only folders with names like step_1000 count as checkpoints.")
+    return str(latest.folder) if latest else None
+
+
+def _is_alias(path: Path) -> bool:
+    """Whether it is only a link to another step of its run."""
+    target = Path(os.path.realpath(path))
+    return path.is_symlink() and target.parent == path.parent.resolve() and step_of(target.name) is not None
+
+
+def _strays(run: Folder, step: int) -> Iterator[str]:
+    """Checkpoints that may be later than ``step``, but are not named as steps."""
+    sources = {name: Source(run, name) for name in run.files}
+    sources |= {name: Source(run.folder(name)) for name in run.folders if step_of(name) is None}
+    for name, source in sources.items():
+        if not name.startswith(".") and any(int(n) > step for n in _NUMBER.findall(name)) and format_of(source):
+            yield name
 
 
 def check_keep(keep: int) -> None:
@@ -62,35 +140,72 @@ def check_keep(keep: int) -> None:
         raise InvalidError(f"The number of checkpoints to keep must be 1 or more, not {keep!r}.")
 
 
+def _step_number(checkpoint: PathLike) -> int:
+    if (number := step_of(base_name(checkpoint))) is None:
+        raise InvalidError(f"Pruning orders checkpoints by step, and {checkpoint} names none. Call it like step_1000.")
+    return number
+
+
 def run_folder_of(checkpoint: PathLike) -> Path:
-    if step_of(base_name(checkpoint)) is None:
-        raise InvalidError(
-            f"keep_last orders checkpoints by step, and {checkpoint} names none. Call it like step_1000."
-        )
+    _step_number(checkpoint)
     return local_path(checkpoint).parent
 
 
 def prune_checkpoints(run: PathLike, keep: int, *, up_to: PathLike | None = None) -> list[str]:
     """Delete all but the ``keep`` newest complete checkpoints in ``run``, and what interrupted saves have left.
 
-    Checkpoints later than ``up_to`` are neither counted nor deleted. Nor is a save under way, a link, or anything
-    that is no complete checkpoint. Call it on one rank. Returns the paths of the deleted checkpoints.
+    Only checkpoints that are named like ``up_to``, and not later, are counted or deleted. Never deleted are ``up_to``,
+    a save under way, a link or its target, another run, and anything that is no complete checkpoint. Call it on one
+    rank. Returns the paths of the deleted checkpoints.
     """
     check_keep(keep)
     root = local_path(run)
     if not os.path.lexists(root):
         return []
+    steps = [step for step in _steps(LocalFolder(root)) if not (root / step.name).is_symlink()]
+    families = {_family(step.name) for step in steps}
+    if up_to is not None:
+        last, own = _step_number(up_to), base_name(up_to)
+        families = {_family(own)}
+        steps = [step for step in steps if _family(step.name) in families and (step.number < last or step.name == own)]
+    elif len(families) > 1:
+        raise ReshardError(
+            f"{root} holds several series, whose numbers cannot be compared: {some(sorted(families))}. "
+            "Pass the newest checkpoint of the one to prune as up_to."
+        )
     for target in _interrupted(LocalFolder(root)):
-        with suppress(ReshardError), warnings.catch_warnings(action="ignore", category=ReshardWarning):
-            LocalStaging(target, overwrite=True).close(None)  # which refuses while another process holds the lock
+        if _family(target.name) in families or not families:
+            with suppress(ReshardError), warnings.catch_warnings(action="ignore", category=ReshardWarning):
+                LocalStaging(target, overwrite=True).close(None)  # which refuses while another process holds the lock
+    if len(steps) <= keep:
+        return []
 
-    folder, last = LocalFolder(root), None if up_to is None else step_of(base_name(up_to))
-    names = [name for step, name in _steps(folder) if last is None or step <= last]
-    complete = [root / name for name in names if _flaw(folder.folder(name)) is None]
-    doomed = [path for path in complete[keep:] if not path.is_symlink()]
+    linked = [Path(os.path.realpath(path)) for path in (*root.glob("*"), *root.glob("*/*")) if path.is_symlink()]
+    doomed = [root / step.name for step in _superseded(steps, keep)]
+    doomed = [path for path in doomed if not any(target.is_relative_to(path.resolve()) for target in linked)]
     for path in doomed:
         _delete(path)
     return [str(path) for path in doomed]
+
+
+def _superseded(steps: list[_Step], keep: int) -> Iterator[_Step]:
+    """Those for which there are ``keep`` newer ones that have all their parts, and all their own files."""
+    steps = [step for step in steps if not step.is_run and _is_sound(step, look_for_files=False)]
+    kept: list[_Step] = []
+    for step in [step for step in steps if not step.is_loose] or steps:
+        if sum(step.parts <= newer.parts for newer in kept) >= keep:
+            yield step
+        elif _is_sound(step, look_for_files=True):
+            if len(kept) >= keep:
+                warn(f"Kept {step.folder}, as too few later checkpoints have all of: {some(sorted(step.parts))}.")
+            kept.append(step)
+
+
+def _is_sound(step: _Step, *, look_for_files: bool) -> bool:
+    try:
+        return step.flaw(look_for_files=look_for_files) is None
+    except ReshardError:  # what cannot be read is neither counted nor deleted
+        return False
 
 
 def _interrupted(run: LocalFolder) -> Iterator[Path]:

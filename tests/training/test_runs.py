@@ -30,9 +30,9 @@ def test_the_latest_checkpoint_is_the_complete_one_with_the_highest_step(tmp_pat
         assert reshard.latest_checkpoint(tmp_path) == str(tmp_path / "step_10")
     assert len(passed) == 2
 
-    torch.save({"w": torch.ones(1)}, tmp_path / "step_12" / "model.pt")
-    with pytest.warns(reshard.ReshardWarning, match="step_13"):
-        assert reshard.latest_checkpoint(tmp_path) == str(tmp_path / "step_12")
+    torch.save({"w": torch.ones(1)}, tmp_path / "step_12" / "preds.pt")
+    with pytest.warns(reshard.ReshardWarning, match="step_13"), pytest.warns(match="lacks what step_10 has"):
+        assert reshard.latest_checkpoint(tmp_path) == str(tmp_path / "step_10")
 
 
 def test_pruning_deletes_only_old_checkpoints_and_interrupted_saves(tmp_path):
@@ -55,3 +55,52 @@ def test_keep_last_never_deletes_the_checkpoint_just_saved(tmp_path):
     save_steps(tmp_path, 1, 2, keep_last=2)
     reshard.async_save({"w": 3}, tmp_path / "step_3", keep_last=2).result()
     assert names(tmp_path) == ["step_2", "step_3", "step_50", "step_60"]
+
+
+def test_pruning_keeps_to_its_own_series(tmp_path):
+    for name in ("epoch_1", "step_100", "42/step_1", "43", "44"):
+        reshard.save({"w": 1}, tmp_path / name)
+    (tmp_path / "43" / ".git").mkdir()
+    for name in ("7", "8"):
+        (tmp_path / name).mkdir()
+        torch.save(torch.ones(2), tmp_path / name / "tokens.pt")
+    for name in ("checkpoint-100", "step_200", "100"):
+        reshard.save({"w": 1}, tmp_path / name, keep_last=1)
+    assert names(tmp_path) == ["100", "42", "43", "7", "8", "checkpoint-100", "epoch_1", "step_200"]
+    with pytest.raises(reshard.ReshardError, match="several series"):
+        reshard.prune_checkpoints(tmp_path, 1)
+
+
+@pytest.mark.filterwarnings("ignore::reshard.ReshardWarning")
+@pytest.mark.parametrize("flaw", ["predictions", "part missing", "chunk missing", "chunk short", "link"])
+def test_a_bad_later_step_does_not_replace_the_last_good_one(tmp_path, flaw):
+    later, state = tmp_path / "step_3", {"w": torch.ones(4)}
+    for step in (1, 2):
+        for part in ("model", "optim") if flaw == "part missing" else ("",):
+            reshard.save(state, tmp_path / f"step_{step}" / part)
+    if flaw == "predictions":
+        later.mkdir()
+        torch.save(state, later / "preds.pt")
+    elif flaw == "part missing":
+        reshard.save(state, later / "model")
+    elif flaw == "link":
+        later.symlink_to("step_2")
+    else:
+        reshard.save(state, later)
+        (later / "w/c/0").unlink() if flaw == "chunk missing" else (later / "w/c/0").write_bytes(b"0")
+    assert reshard.latest_checkpoint(tmp_path) == str(tmp_path / "step_2")
+    assert reshard.prune_checkpoints(tmp_path, 1) == [str(tmp_path / "step_1")]
+
+
+def test_the_target_of_a_link_is_kept(tmp_path):
+    save_steps(tmp_path, 1, 2)
+    (tmp_path / "best").symlink_to("step_1")
+    save_steps(tmp_path, 3, keep_last=1)
+    assert names(tmp_path) == ["best", "step_1", "step_3"]
+
+
+@pytest.mark.parametrize("name", ["step_100.pt", "step_200.safetensors", "ckpt_step_300"])
+def test_a_checkpoint_that_is_not_named_as_a_step_is_pointed_out(tmp_path, name):
+    reshard.save({"w": torch.ones(1)}, tmp_path / name)
+    with pytest.warns(reshard.ReshardWarning, match=name):
+        assert reshard.latest_checkpoint(tmp_path) is None
