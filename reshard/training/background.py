@@ -78,5 +78,6 @@ def _finish_at_exit() -> None:
             os._exit(1)  # nothing else changes the exit status now, and a job that lost its checkpoint has failed
 
 
+os.register_at_fork(after_in_child=_flights.clear)  # a child, such as a data loader's worker, has no saving thread
 # Ordinary exit handlers run when threads and thread pools can no longer be started, and a save needs both.
 threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
