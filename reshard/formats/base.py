@@ -29,6 +29,7 @@ class Source:
 class WriteOptions:
     packed: bool | None = None
     max_shard_size: int | None = None
+    checkpoint_id: str | None = None  # given where several processes plan one target, each from its own memory
 
 
 class Part(NamedTuple):

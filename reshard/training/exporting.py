@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reshard.checkpoint.checkpoint import CONFIG, Checkpoint
+from reshard.checkpoint.dtypes import parse_float_dtype
 from reshard.checkpoint.paths import flat_name
 from reshard.engine.budget import size_in_bytes
 from reshard.errors import InvalidError, warn
 from reshard.formats.base import Format, WriteOptions
 from reshard.formats.registry import TARGETS, target_format
 from reshard.ops.convert import check_write_options, with_assets
-from reshard.ops.reading import Reading, apply_reading, check_reading
+from reshard.ops.reading import Reading, apply_changes, apply_filters, check_reading, patterns
 from reshard.storage.blob import Extent, Memory
 from reshard.storage.places import PathLike, base_name
 from reshard.text import count, some
 from reshard.training.state import State
 
-_NAMING = ("include", "exclude", "strip_prefix", "rename", "recipe")
+_RENAMING = ("strip_prefix", "rename", "recipe")
+_NAMING = ("include", "exclude", *_RENAMING)
 _FOR_FILES = ("from_layout", "missing_chunks", "also")
 
 
@@ -29,8 +32,7 @@ class Output:
     options: WriteOptions
     reading: Reading
     assets_from: PathLike | None = None
-    model: str = ""  # the prefix of the one module that a Hugging Face folder will hold
-    assets: dict[str, bytes] = field(default_factory=dict)
+    models: dict[str, dict[str, bytes]] = field(default_factory=dict)  # each module's config files, by its prefix
 
     @staticmethod
     def of(
@@ -54,39 +56,64 @@ class Output:
         return Output(format, options, reading, assets_from)
 
     @property
-    def keeps_names(self) -> bool:
-        return not any(map(self.reading.get, _NAMING))
+    def settings(self) -> dict[str, object]:
+        """The options, in one form however they were spelt."""
+        reading: dict[str, Any] = {"replicas": "check", **self.reading, "assets_from": self.assets_from}
+        reading |= {key: sorted(patterns(reading.get(key))) or None for key in ("include", "exclude", "keep_dtype")}
+        if reading.get("dtype") is not None:
+            reading["dtype"] = parse_float_dtype(reading["dtype"]).name
+        given = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in reading.items() if v is not None}
+        return {"to": self.format.name, **vars(self.options), **given}
 
     @property
     def is_native(self) -> bool:
         """Whether each rank writes just the tiles that it holds."""
-        return self.format.name == "zarr" and self.keeps_names
+        return self.format.name == "zarr" and not any(map(self.reading.get, _NAMING))
 
-    def note_model(self, state: State) -> None:
+    def note_models(self, state: State) -> None:
+        for module in state.modules if self.format.name == "hf" else ():
+            files = self.models[f"{flat_name(module.path)}." if module.path else ""] = {}
+            for key, attribute in ((CONFIG, "config"), ("generation_config.json", "generation_config")):
+                settings: Any = getattr(module.unwrapped, attribute, None)
+                if hasattr(settings, "to_json_string"):
+                    files[key] = settings.to_json_string().encode()
+
+    def shaped(self, whole: Checkpoint) -> Checkpoint:
         """A Hugging Face folder holds one model, under its own names and with its own config."""
-        if self.format.name != "hf" or not self.keeps_names or len(state.modules) != 1:
-            return
-        [module] = state.modules
-        self.model = f"{flat_name(module.path)}." if module.path else ""
-        model = module.unwrapped
-        for key, attribute in ((CONFIG, "config"), ("generation_config.json", "generation_config")):
-            settings: Any = getattr(model, attribute, None)
-            if hasattr(settings, "to_json_string"):
-                self.assets[key] = settings.to_json_string().encode()
-
-    def shaped(self, checkpoint: Checkpoint) -> Checkpoint:
-        checkpoint = replace(checkpoint, assets=_in_memory(self.assets))
+        reading: Reading = {**self.reading, "replicas": "check"}
+        checkpoint, is_hf = apply_filters(whole, reading), self.format.name == "hf"
+        prefix = self._model_prefix(checkpoint) if is_hf else ""
+        checkpoint = replace(checkpoint, assets=_in_memory(self.models.get(prefix, {})))
         if self.assets_from is not None:
             checkpoint = with_assets(checkpoint, self.assets_from)
-        if self.model:
-            if others := [name for name in checkpoint.names if not name.startswith(self.model)]:
-                warn(
-                    f"A Hugging Face folder holds only the model. Left out {count(len(others), 'entry', 'entries')}: "
-                    f"{some(others)}."
-                )
-            kept = (name for name in checkpoint.names if name.startswith(self.model))
-            checkpoint = checkpoint.renamed({name: name.removeprefix(self.model) for name in kept})
-        return apply_reading(checkpoint, {**self.reading, "replicas": "check"})
+        if prefix and not any(map(reading.get, _RENAMING)):
+            checkpoint = _only_below(checkpoint, prefix)
+        checkpoint = apply_changes(checkpoint, reading, replace(whole, assets=checkpoint.assets))
+        if is_hf and (
+            keyed := [n for n in checkpoint.tensors if n not in checkpoint.origins and len(whole.path(n)) > 1]
+        ):
+            warn(
+                f"The state's keys stay in the names, where transformers will not expect them: {some(keyed, 3)}. "
+                "Choose one model with include=, or take the key off with strip_prefix=."
+            )
+        return checkpoint
+
+    def _model_prefix(self, checkpoint: Checkpoint) -> str:
+        """That of the one module with tensors in it or, without any, of the one dict that holds them all."""
+        prefixes = {prefix for prefix in self.models if any(name.startswith(prefix) for name in checkpoint.tensors)}
+        if not prefixes:
+            holders = {checkpoint.path(name)[:-1] for name in checkpoint.tensors}
+            prefixes = {f"{flat_name(path)}." if path else "" for path in holders}
+        return prefixes.pop() if len(prefixes) == 1 else ""
+
+
+def _only_below(checkpoint: Checkpoint, prefix: str) -> Checkpoint:
+    if others := [name for name in checkpoint.names if not name.startswith(prefix)]:
+        warn(
+            f"A Hugging Face folder holds only the model. Left out {count(len(others), 'entry', 'entries')}: "
+            f"{some(others)}."
+        )
+    return checkpoint.renamed({name: name.removeprefix(prefix) for name in checkpoint.names if name.startswith(prefix)})
 
 
 def _in_memory(files: Mapping[str, bytes]) -> dict[str, Callable[[], Extent]]:

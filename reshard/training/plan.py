@@ -183,7 +183,7 @@ def _take_turns(tensors: list[Planned]) -> None:
     sizes = {tensor: prod(tensor.spread.shape) * tensor.dtype.itemsize for tensor in tensors}
     for tensor in sorted(tensors, key=lambda tensor: -sizes[tensor]):
         copies = tensor.spread.copies
-        if copies > 1 and (tensor.spread.declared or not tensor.first_copy):
+        if copies > 1 and not tensor.first_copy:
             heap = loads.get(copies) or loads.setdefault(copies, [(0, turn) for turn in range(copies)])
             load, tensor.turn = heap[0]
             heapq.heapreplace(heap, (load + sizes[tensor], tensor.turn))

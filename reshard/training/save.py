@@ -64,14 +64,15 @@ def _prepare(
 ) -> Callable[[], None]:
     """Returns the rest of the save, which no longer looks at the state."""
     background.finish(team)
-    saving, keep_last = Saving(team, path, overwrite=options.pop("overwrite", False)), options.pop("keep_last", None)
+    keep_last = options.pop("keep_last", None)
+    saving = Saving(team, path, overwrite=options.pop("overwrite", False), keep_last=keep_last)
 
     def describe() -> tuple[Contents, Output]:
         opened = State(state)
         contents = contents_of(opened, team.rank)
         writing = {key: options.pop(key, None) for key in ("packed", "max_shard_size", "assets_from")}
         output = Output.of(path, options.pop("to", None), Reading(**options), **writing)  # type: ignore[typeddict-item]
-        output.note_model(opened)
+        output.note_models(opened)
         if keep_last is not None:
             check_keep(keep_last)
             run_folder_of(path)

@@ -33,7 +33,7 @@ from reshard.training.live import LiveTensor, Readings, common_readings
 from reshard.training.memory import Snapshot, TileKey, lend
 from reshard.training.peers import Peers
 from reshard.training.plan import Plan, Roster, make_plan, merge_rosters, roster_of
-from reshard.training.team import RankTeam
+from reshard.training.team import RankTeam, check_same
 from reshard.training.writers import Checksums, ExportWriter, NativeWriter, Writer
 
 
@@ -50,16 +50,17 @@ _routines: WeakKeyDictionary[RankTeam, _Routine] = WeakKeyDictionary()
 
 
 class _Arrival(NamedTuple):
-    request: str  # what the rank is about to write
+    request: dict[str, str]  # the path and the options
     target: Target | None
     readings: Readings
 
     def merged(self, other: _Arrival) -> _Arrival:
-        if self.request != other.request:
-            raise ReshardError(
-                f"Some ranks save to {self.request}, and others to {other.request}. All ranks write one checkpoint "
-                "together, so give them the same path, on a disk that they share, and the same options."
-            )
+        check_same(
+            self.request,
+            other.request,
+            "All ranks write one checkpoint together, so give them the same path, on a disk that they share, and the "
+            "same options.",
+        )
         return self._replace(readings=common_readings(self.readings, other.readings))
 
 
@@ -73,8 +74,8 @@ class _Agreed(NamedTuple):
 
 
 class Saving:
-    def __init__(self, team: RankTeam, path: PathLike, *, overwrite: bool) -> None:
-        self._team, self._path, self._overwrite = team, path, overwrite
+    def __init__(self, team: RankTeam, path: PathLike, *, overwrite: bool, keep_last: int | None = None) -> None:
+        self._team, self._path, self._overwrite, self._keep_last = team, path, overwrite, keep_last
         self._routine = _routines.setdefault(team, _Routine())
 
     def prepare(self, describe: Callable[[], tuple[Contents, Output]], *, snapshot: bool) -> None:
@@ -98,7 +99,8 @@ class Saving:
         target = None
         if self._team.leads:
             target = check_target(self._path, overwrite=self._overwrite, one_file=output.format.one_file)
-        request = f"{os.fspath(self._path)} ({output.format.name}, dtype {output.reading.get('dtype') or 'kept'})"
+        own = {"path": os.fspath(self._path), "overwrite": bool(self._overwrite), "keep_last": self._keep_last}
+        request = {option: repr(value) for option, value in (own | output.settings).items()}
         return _Arrival(request, target, contents.describer.readings)
 
     def _has_changed(self, readings: Readings) -> bool:
@@ -130,7 +132,7 @@ class Saving:
         with ExitStack() as self._open:
             merge = partial(_Agreed.merged, take_first=self._take_first)
             token, checkpoint_id, values = team.agree("compare values", self._fingerprint, merge, self._begin)
-            team.agree("join in", partial(self._join, token, checkpoint_id, values))
+            team.agree("join in", partial(self._join, token, checkpoint_id, values), _same_outline)
             with ExitStack() as stack:
                 if not self._output.is_native:
                     stack.enter_context(self._peers.serving())
@@ -167,7 +169,8 @@ class Saving:
         # Another format's files depend on the objects, so each of their writers needs them.
         return self._staging.token, uuid.uuid4().hex, {} if self._output.is_native else self._values
 
-    def _join(self, token: str, checkpoint_id: str, values: Values) -> None:
+    def _join(self, token: str, checkpoint_id: str, values: Values) -> int:
+        """Returns a checksum of the tensors that this rank takes the checkpoint to have."""
         team, plan, output = self._team, self._routine.plan, self._output
         if not team.leads:
             self._staging, self._values = self._open.enter_context(self._target.join(token)), values
@@ -179,8 +182,13 @@ class Saving:
             self._writer = NativeWriter(team, plan, self._checkpoint, checkpoint_id, output.options.packed)
         else:
             assert output.format.write is not None
-            self._writer = ExportWriter(team, output.format.write(self._checkpoint, output.options))
+            options = replace(output.options, checkpoint_id=checkpoint_id)
+            self._writer = ExportWriter(team, output.format.write(self._checkpoint, options))
         self._staging.reserve(self._writer.sink.sizes)
+        tensors = self._checkpoint.tensors.items()
+        return crc32(
+            ascii([(name, self._checkpoint.origin(name), t.shape, t.dtype.name) for name, t in tensors]).encode()
+        )
 
     def _write_own(self) -> Checksums:
         sink, staging, executor = self._writer.sink, self._staging, self._team.executor
@@ -207,6 +215,15 @@ class Saving:
                 self._staging.put(key, data)
             self._staging.commit()
         self._open.close()
+
+
+def _same_outline(a: int, b: int) -> int:
+    if a != b:
+        raise ReshardError(
+            "The ranks would write different tensors. Give all the same recipe and config and, for a Hugging Face "
+            "folder, the model under the same key."
+        )
+    return a
 
 
 def _whole(live: LiveTensor) -> LiveTensor:

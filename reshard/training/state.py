@@ -94,7 +94,9 @@ class Module:
         """The buffers that DDP overwrites with its first rank's at each step, such as a batch norm's statistics."""
         for prefix, inner in self._inner.items():
             if isinstance(inner, DistributedDataParallel) and inner.broadcast_buffers:
-                yield from (self.name(key) for key, _ in inner.named_buffers(prefix, remove_duplicate=False))
+                for key, _ in inner.module.named_buffers(remove_duplicate=False):
+                    if key not in inner.parameters_to_ignore:
+                        yield self.name(f"{prefix}.module.{key}".lstrip("."))
 
     def unsaved_buffers(self) -> Iterator[str]:
         for prefix, inner in self._inner.items():

@@ -13,7 +13,7 @@ import socket
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
@@ -55,6 +55,13 @@ class _Report(NamedTuple):
 def _failure(rank: int | None, error: Exception) -> _Failure:
     message = str(error) if isinstance(error, ReshardError) else f"{type(error).__name__}: {error}"
     return _Failure(rank, message, isinstance(error, DamagedError))
+
+
+def check_same(ours: Mapping[str, object], theirs: Mapping[str, object], advice: str) -> None:
+    """Refuse arguments of a collective call that differ between ranks."""
+    for key in {**ours, **theirs}:
+        if ours.get(key) != theirs.get(key):
+            raise ReshardError(f"Some ranks have {key}={ours.get(key)}, and others {key}={theirs.get(key)}. {advice}")
 
 
 def _first(value: T, _: T) -> T:

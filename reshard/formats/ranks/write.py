@@ -43,7 +43,7 @@ def write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
 
     shared = sealed(INDEX, _index(checkpoint, specs, world_size))
     values = sealed(OBJECTS, _encoded_objects(checkpoint)) if checkpoint.objects else {}
-    shared[ID] = _identity(checkpoint, shared[INDEX])
+    shared[ID] = options.checkpoint_id or _identity(checkpoint, shared[INDEX])
     plans = {
         file_name(rank, world_size): plan_file(content, {**shared, RANK: str(rank), **({} if rank else values)})
         for rank, content in enumerate(contents)
