@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 from typing import NamedTuple, Unpack
 
@@ -19,8 +18,8 @@ from reshard.training.filling import Filling
 from reshard.training.live import Describer, Readings, common_readings
 from reshard.training.matching import Matching
 from reshard.training.state import State
-from reshard.training.stored import Stored
-from reshard.training.team import RankTeam, team_of
+from reshard.training.stored import Identity, Stored
+from reshard.training.team import RankTeam, check_same, team_of
 
 
 @dataclass(frozen=True)
@@ -40,16 +39,14 @@ class _Findings(NamedTuple):
     missing: set[str]
     unused: set[str]
     readings: Readings
-    sources: dict[str, str]  # the checkpoint that each given path stands for
+    identity: Identity
+    options: dict[str, bool]  # those that decide which steps the ranks take
 
     def merged(self, other: _Findings) -> _Findings:
-        for path, source in other.sources.items():
-            if self.sources.get(path, source) != source:
-                raise ReshardError(f"{path} is {source} for some ranks and {self.sources[path]} for others. Name one.")
+        self.identity.check(other.identity)
+        check_same(self.options, other.options, "All ranks load together, so give them the same.")
         readings = common_readings(self.readings, other.readings)
-        return _Findings(
-            self.missing | other.missing, self.unused & other.unused, readings, self.sources | other.sources
-        )
+        return self._replace(missing=self.missing | other.missing, unused=self.unused & other.unused, readings=readings)
 
 
 def load(
@@ -83,9 +80,9 @@ class _Load:
     def run(
         self, state: object, path: PathLike, reading: Reading, *, strict: bool, allow_pickle: bool, share_reads: bool
     ) -> LoadReport:
-        team = self._team
+        team, options = self._team, {"strict": bool(strict), "share_reads": bool(share_reads)}
         found: _Findings = team.agree(
-            "load", lambda: self._match(state, path, reading, allow_pickle), _Findings.merged, arriving=True
+            "load", lambda: self._match(state, path, reading, allow_pickle, options), _Findings.merged, arriving=True
         )
         matching, checkpoint = self._matching, self._matching.stored.checkpoint
         missing = sorted(found.missing, key=natural_order)
@@ -117,7 +114,9 @@ class _Load:
         self._warn(report)
         return report
 
-    def _match(self, state: object, path: PathLike, reading: Reading, allow_pickle: bool) -> _Findings:
+    def _match(
+        self, state: object, path: PathLike, reading: Reading, allow_pickle: bool, options: dict[str, bool]
+    ) -> _Findings:
         # First the state, as an object's state_dict may be a collective that a rank must not miss.
         opened = State(state)
         stored = Stored(read_checkpoint(path, reading), allow_pickle=allow_pickle)
@@ -125,17 +124,24 @@ class _Load:
         checkpoint = stored.checkpoint
         used = {checkpoint.tensors[name] for name in stored.used if name in checkpoint.tensors}
         unused = {n for n in checkpoint.names if n not in stored.used and checkpoint.tensors.get(n) not in used}
-        sources = {os.fspath(path): checkpoint.location}
-        return _Findings(set(self._matching.missing), unused, self._describer.readings, sources)
+        return _Findings(
+            set(self._matching.missing), unused, self._describer.readings, Identity.of(checkpoint), options
+        )
 
     def _warn(self, report: LoadReport) -> None:
         state = self._matching.state
         if report.missing:
             warn(f"{report.source} lacks these entries, which keep their values: {some(report.missing)}.")
         paths = [*(module.path for module in state.modules), *state.optimizers, *state.statefuls]
+        paths += {entry.path[:1] for entry in state.entries.values()}
         prefixes = tuple(self._matching.stored_name(f"{flat_name(path)}.") if path else "" for path in paths)
         if spare := [name for name in report.unused if name.startswith(prefixes)]:
             warn(f"The state has no place for these entries of {report.source}: {some(spare)}.")
+        if self._matching.left_empty and report.unused:
+            warn(
+                f"{report.source} has nothing for the empty {some(self._matching.left_empty)}, but has entries that "
+                f"were not loaded: {some(report.unused)}. If they belong there, use the key that they were saved under."
+            )
         if report.unfilled_buffers:
             warn(
                 f"No checkpoint holds the non-persistent buffers {some(report.unfilled_buffers)}. If the model was "

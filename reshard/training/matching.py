@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from reshard.checkpoint.objects import RankValues, TensorValue
 from reshard.checkpoint.paths import flat_name
@@ -65,6 +66,7 @@ class Matching:
         self.state, self.stored, self._describer, self._team = state, stored, describer, team
         self.fills: dict[str, Fill] = {}  # by the name in the state; tied tensors once
         self.missing: list[str] = []
+        self.left_empty: list[str] = []  # empty dicts that nothing is stored for
         self.resized: dict[str, str] = {}
         self._changes: list[Callable[[], object]] = []
         self._bare = self._bare_prefix()
@@ -143,8 +145,17 @@ class Matching:
         if not stored.has(name):
             if not isinstance(old, Mapping) or old:  # DCP stores nothing for an empty dict
                 self.missing.append(flat_name(entry.path))
+            else:
+                self.left_empty.append(flat_name(entry.path))
         elif isinstance(old, PerRank):
             self._match_per_rank(name, old)
+        elif self._is_sharded_optimizer_state(entry) and any(
+            n in stored.checkpoint.tensors for n in stored.below(name)
+        ):
+            raise ReshardError(
+                f"The optimizer has no state yet, so nothing shows how to shard {name}. Put the optimizer itself in "
+                "the state, not its state_dict()."
+            )
         else:
             value = stored.tree(name)
             if isinstance(old, int | float) and isinstance(value, torch.Tensor) and not value.ndim:
@@ -153,6 +164,12 @@ class Matching:
                 self._changes.append(partial(old.update, value))
             else:
                 self._changes.append(partial(entry.assign, value))
+
+    def _is_sharded_optimizer_state(self, entry: Entry) -> bool:
+        entries = self.state.entries
+        if entry.path[-1] != "state" or flat_name((*entry.path[:-1], "param_groups", 0, "params")) not in entries:
+            return False
+        return any(isinstance(other.value, DTensor) for other in entries.values())
 
     def _match_per_rank(self, name: str, target: PerRank) -> None:
         stored, team, policy = self.stored, self._team, target.on_resize

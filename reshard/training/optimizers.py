@@ -8,13 +8,13 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate
 
 from reshard.checkpoint.objects import same_value
-from reshard.checkpoint.paths import EntryPath, flat_name
+from reshard.checkpoint.paths import EntryPath, flat_name, flatten
 from reshard.checkpoint.tensor import Tensor
 from reshard.errors import ReshardError, warn
 from reshard.ops.to_torch import torch_dtype
 from reshard.text import brief, count, some
 from reshard.training.state import State
-from reshard.training.stored import Stored
+from reshard.training.stored import Stored, read_whole
 from reshard.training.values import stored_value
 
 MEMBERS = ("params", "param_names")  # the keys of a group that list its parameters
@@ -25,6 +25,11 @@ _ELEMENTWISE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "s
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _numeric(settings: dict[str, Any]) -> set[str]:
+    """The hyperparameters that tell algorithms apart. Flags come and go with versions and implementations."""
+    return {key for key, value in settings.items() if type(value) in (int, float, tuple, list) and key not in MEMBERS}
 
 
 def parameter_names(state: State, path: EntryPath) -> dict[int, list[str]]:
@@ -89,6 +94,22 @@ class OptimizerLoad:
         for key in self._own["state"].keys() - self._keys.keys():  # state of no one parameter
             name = f"{self._state_name}.{key}"
             self._loaded["state"][key] = stored.tree(name) if stored.has(name) else self._own["state"][key]
+        for key in (key for key in self._own if key not in ("state", "param_groups")):
+            self._load_extra(key, flat_name((*path, key)))
+
+    def _load_extra(self, key: str, name: str) -> None:
+        """What a subclass has added to the state_dict."""
+        own = {flat_name(path): value for path, value in flatten({name: self._own[key]}, torch.is_tensor)}
+
+        def target(inner: str, stored: Tensor) -> Any:
+            if isinstance(own.get(inner), torch.Tensor):
+                return self.targets.setdefault(inner, own[inner])
+            return read_whole(inner, stored)
+
+        if self._stored.has(name):
+            self._loaded[key] = self._stored.tree(name, target)
+        elif not isinstance(self._own[key], dict) or self._own[key]:  # DCP stores nothing for an empty dict
+            self.missing.append(name)
 
     def _stored_keys(self, names: dict[int, list[str]]) -> dict[int, str]:
         """What the checkpoint calls each parameter."""
@@ -133,7 +154,14 @@ class OptimizerLoad:
                     self._loaded["state"][number] = self._own["state"][number]
         if own["params"] and not found:
             self.missing.append(f"{self._groups_name}.{position}")
-        self._loaded["param_groups"].append(own | self._settings(list(found.values())))
+        settings = self._settings(list(found.values()))
+        ours, theirs = _numeric(self._optimizer.defaults) - settings.keys(), _numeric(settings) - own.keys()
+        if ours and (theirs := theirs - {"initial_lr", "step"}):
+            raise ReshardError(
+                f"The optimizer {self._name!r} is a {type(self._optimizer).__name__} with {some(sorted(ours))}, but "
+                f"the checkpoint's has {some(sorted(theirs))}. Use the same kind, or leave it out of the state."
+            )
+        self._loaded["param_groups"].append(own | settings)
 
     def _settings(self, groups: list[tuple[str, dict[str, Any]]]) -> dict[str, Any]:
         """The one set of hyperparameters that these stored groups have."""
@@ -162,6 +190,8 @@ class OptimizerLoad:
     def _new_tensor(self, name: str, key: str, stored: Tensor, parameter: torch.Tensor) -> torch.Tensor:
         shape, dtype = stored.unpadded_shape or stored.shape, torch_dtype(stored.dtype)
         own_scalar = not shape and (parameter.ndim or (key not in _ELEMENTWISE and dtype != parameter.dtype))
+        if key == "step" and stored.dtype.is_castable:  # in bfloat16, 256 + 1 is 256
+            dtype = torch.promote_types(dtype, torch.float32)
         if key == "step" or own_scalar:  # a counter or a rate, whose dtype is not the parameter's
             return torch.empty(shape, dtype=dtype, device="cpu")
         if stored.dtype.is_castable and parameter.is_floating_point():  # torch's optimizers cast it on loading

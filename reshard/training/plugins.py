@@ -35,6 +35,7 @@ from reshard.training.matching import fitted
 from reshard.training.memory import follow_training
 from reshard.training.per_rank import PerRank
 from reshard.training.saving import Saving
+from reshard.training.stored import Identity
 from reshard.training.team import own_rank, team_of_ranks
 from reshard.training.values import live_value
 from reshard.transforms.ties import with_tied_head
@@ -183,9 +184,11 @@ class StorageReader(dcp.StorageReader):
         for item in plan.items:
             if item.type == LoadItemType.TENSOR:  # so that a hole or a lost file stops all ranks before any reads
                 list(self._checkpoint.tensors[item.storage_index.fqn].pieces(_box(item.storage_offsets, item.lengths)))
-        return plan
+        return replace(plan, storage_data=Identity.of(self._checkpoint))
 
     def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+        for plan in plans:
+            plans[0].storage_data.check(plan.storage_data)
         wanted = {item.storage_index.fqn for plan in plans for item in plan.items}
         for optimizer in {match[1] for name in wanted if (match := _GROUP_SETTING.fullmatch(name))}:
             state = {name for name in self._checkpoint.tensors if name.startswith(f"{optimizer}state.")}

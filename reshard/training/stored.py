@@ -2,24 +2,50 @@
 
 from __future__ import annotations
 
+import os
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.objects import Opaque, RankValues
 from reshard.checkpoint.paths import EntryPath, flat_name, flatten
 from reshard.checkpoint.tensor import Tensor
 from reshard.engine.execute import read_array
+from reshard.errors import ReshardError
+from reshard.formats.native.index import ROOT, decode_root
 from reshard.ops.to_torch import torch_tensor
+from reshard.storage.places import locate, url_of
 from reshard.training.state import assign
 from reshard.training.values import live_value, saved_per_rank
 
 
 def read_whole(name: str, tensor: Tensor) -> Any:
     return torch_tensor(read_array(name, tensor))
+
+
+class Identity(NamedTuple):
+    """Which checkpoint a rank has opened. Copies of a zarr checkpoint share its id; others are known by their path."""
+
+    location: str
+    mark: str
+
+    @staticmethod
+    def of(checkpoint: Checkpoint) -> Identity:
+        location = checkpoint.location
+        if checkpoint.format == "zarr" and ROOT in (folder := locate(location)[0]).files:
+            return Identity(location, decode_root(folder.file(ROOT)).id)
+        return Identity(location, location if url_of(location) else os.path.realpath(location))
+
+    def check(self, other: Identity) -> None:
+        if self.mark != other.mark:
+            theirs = "another checkpoint under that path" if other.location == self.location else other.location
+            raise ReshardError(
+                f"Some ranks load {self.location}, and others {theirs}. Give all ranks the same checkpoint or, "
+                "to load several, a process_group for each."
+            )
 
 
 class Stored:
