@@ -11,6 +11,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _AT_FDCWD = -100
 _NFS_MAGIC = 0x6969
 _RENAME_EXCHANGE = 2
+_SYNC_FILE_RANGE_WAIT_BEFORE = 1
 _SYNC_FILE_RANGE_WRITE = 2
 
 
@@ -44,10 +45,21 @@ class Descriptor:
                 self._errors.append(error)
 
 
-def start_writeback(fd: int) -> None:
-    """Have the disk work while we do, instead of all at the final sync. Errors surface there."""
+def start_writeback(fd: int, offset: int = 0, size: int = 0) -> None:
+    """Have the disk work while we do, instead of all at the final sync. By default, on the whole file."""
     if _sync_file_range:
-        _sync_file_range(fd, 0, 0, _SYNC_FILE_RANGE_WRITE)
+        _sync_file_range(fd, offset, size, _SYNC_FILE_RANGE_WRITE)
+
+
+def finish_writeback(fd: int, offset: int, size: int) -> None:
+    """Wait until a range has left for the disk, and drop it from the page cache."""
+    if _sync_file_range:
+        # An error that is reported here is not reported again by the final sync.
+        if _sync_file_range(fd, offset, size, _SYNC_FILE_RANGE_WAIT_BEFORE | _SYNC_FILE_RANGE_WRITE):
+            code = ctypes.get_errno()
+            if code not in (errno.ENOSYS, errno.EINVAL, errno.ENOTSUP, errno.ESPIPE, errno.EPERM):
+                raise OSError(code, os.strerror(code))
+        os.posix_fadvise(fd, offset, size, os.POSIX_FADV_DONTNEED)
 
 
 def will_need(fd: int, offset: int, size: int) -> None:

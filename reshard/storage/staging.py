@@ -20,6 +20,7 @@ import os
 import shutil
 import threading
 import uuid
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -37,6 +38,7 @@ from reshard.text import format_size
 
 PARTIAL_SUFFIX = ".partial"
 _MANY_FILES = 256  # from here on, one sync of the file system beats one for each file
+_IN_FLIGHT_BYTES = 64 << 20
 _WRITEBACK_BYTES = 512 << 10  # small writes gather first, so that the kernel can merge them
 
 
@@ -78,6 +80,7 @@ class LocalWriter(Staging):
         self.work = work_folder(target)
         self.root = self.work / "new"
         self._keys: set[str] = set()
+        self._in_flight: deque[tuple[posix.Descriptor, int, int]] = deque()
         self._journal = self.work / "notes" / uuid.uuid4().hex
         self._journal_lock = threading.Lock()
         self._close_errors: list[OSError] = []
@@ -104,10 +107,22 @@ class LocalWriter(Staging):
             done = 0
             while done < len(view):
                 done += os.pwrite(handle.fd, view[done:], offset + done)
-            handle.unflushed += done
+            self._write_behind(handle, offset, done)
+
+    def _write_behind(self, handle: posix.Descriptor, offset: int, size: int) -> None:
+        """Keep the disk busy, and the page cache small: reused pages are cheaper than fresh ones, and evict nothing."""
+        if size < _WRITEBACK_BYTES:
+            handle.unflushed += size
             if handle.unflushed >= _WRITEBACK_BYTES:
                 handle.unflushed = 0
                 posix.start_writeback(handle.fd)
+            return
+        posix.start_writeback(handle.fd, offset, size)
+        self._in_flight.append((handle, offset, size))
+        with contextlib.suppress(IndexError):  # another thread was quicker
+            while len(self._in_flight) > min(_IN_FLIGHT_BYTES // size + 1, MAX_OPEN_FILES):
+                earlier, *place = self._in_flight.popleft()
+                posix.finish_writeback(earlier.fd, *place)
 
     def put(self, key: str, data: bytes) -> None:
         self.write(key, 0, data)
@@ -135,7 +150,7 @@ class LocalWriter(Staging):
 
     def commit(self) -> None:
         with _writing(self.target):
-            self._open.cache_clear()
+            self._close_files()
             if self._close_errors:
                 raise self._close_errors[0]
             if len(self._keys) >= _MANY_FILES:
@@ -146,8 +161,12 @@ class LocalWriter(Staging):
             with ThreadPoolExecutor(8) as pool:
                 list(pool.map(posix.sync, [*(self.root / key for key in self._keys), *folders]))
 
-    def close(self, error: BaseException | None) -> None:
+    def _close_files(self) -> None:
+        self._in_flight.clear()
         self._open.cache_clear()
+
+    def close(self, error: BaseException | None) -> None:
+        self._close_files()
 
 
 class LocalStaging(LocalWriter):
