@@ -103,7 +103,7 @@ def traffic(folder: Path) -> Iterator[str]:
     yield "| --- | --: | --: | --: | --: |"
     with tempfile.TemporaryDirectory(dir=folder) as home, s3.seaweedfs(Path(home)) as port:
         for file in files_of(source):
-            obstore.put(s3.client(port), f"dense/{file.name}", file)
+            obstore.put(s3.client(port, retries=10), f"dense/{file.name}", file, max_concurrency=2)
         urls = [f"s3://{s3.BUCKET}/{name}" for name in ("dense", "out.zarr")]
         with s3.Proxy(port) as proxy:
             command = [

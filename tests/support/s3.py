@@ -26,7 +26,7 @@ def free_ports(count):
         return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
 
 
-def client(port):
+def client(port, retries=0):
     """Explicit credentials and an endpoint, so that nothing looks for a cloud's metadata service."""
     return S3Store(
         BUCKET,
@@ -35,7 +35,7 @@ def client(port):
         secret_access_key=SECRET,
         region="us-east-1",
         client_options={"allow_http": True},
-        retry_config={"max_retries": 0},
+        retry_config={"max_retries": retries},
     )
 
 
