@@ -88,7 +88,8 @@ class Writing:
             team.gather(None)
 
             if team.leads:
-                self._finish(staging, [receipt for receipt in receipts if receipt.parcel not in set(mine)])
+                written_here = set(mine)
+                self._finish(staging, [receipt for receipt in receipts if receipt.parcel not in written_here])
                 staging.commit()
             team.gather(None)
         return resumed
