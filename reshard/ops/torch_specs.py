@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 from reshard.errors import InvalidError
 from reshard.sharding.box import Shape
 from reshard.sharding.mesh import Mesh
-from reshard.sharding.mesh_spec import MeshShardingSpec
+from reshard.sharding.mesh_spec import MeshShardingSpec, cut_alike
 from reshard.sharding.metadata import DevicePlacementSpec, LocalShard, ShardMetadata
 from reshard.sharding.placements import Partial, Placement, Replicate, Shard, StridedShard
 from reshard.sharding.specs import ChunkShardingSpec, EnumerableShardingSpec
+from reshard.sharding.split_factors import readings, with_positive_dims, with_split_factors
 from reshard.text import brief
 
 if TYPE_CHECKING:
@@ -105,7 +106,7 @@ def dtensor_specs(tensor: DTensor, local_shapes: Mapping[int, Sequence[int]] | N
     def misfits(spec: MeshShardingSpec) -> list[Shape | None]:
         return [at for at, local in held.items() if not _same_shape(spec.compute_local_shape(shape, at), local)]
 
-    fitting = [spec for spec in stated.readings(shape) if not misfits(spec)]
+    fitting = [spec for spec in readings(stated, shape) if not misfits(spec)]
     if not fitting:
         at = misfits(stated)[0]
         raise InvalidError(
@@ -174,11 +175,11 @@ def _device_mesh(mesh: Mesh) -> DeviceMesh:
 
 
 def _in_mesh_order(spec: MeshShardingSpec, shape: Sequence[int] | None) -> MeshShardingSpec:
-    spec = spec if shape is None else spec.with_positive_dims(shape)
-    strided = spec.with_split_factors()
+    spec = spec if shape is None else with_positive_dims(spec, shape)
+    strided = with_split_factors(spec)
     if shape is None and strided.placements != spec.placements:
         raise InvalidError(f"Whether torch can cut in the order {list(spec.order)} depends on the shape. Pass shape=.")
-    if shape is not None and not strided.cuts_like(spec, shape):
+    if shape is not None and not cut_alike(strided, spec, shape):
         raise InvalidError(
             f"No torch placements cut the shape {list(shape)} in the order {list(spec.order)} on the mesh {spec.mesh}. "
             "Pad the tensor so that it divides evenly."

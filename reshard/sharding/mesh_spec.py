@@ -183,6 +183,14 @@ class MeshShardingSpec(ShardingSpec):
         return {"kind": "mesh", "mesh": self.mesh.to_json(), "placements": placements, "order": list(self.order)}
 
 
+def cut_alike(a: MeshShardingSpec, b: MeshShardingSpec, shape: Sequence[int]) -> bool:
+    """Whether two specs on one mesh give each rank the same elements of a tensor of this shape."""
+    return 0 in shape or all(
+        _same_holdings(length, a.mesh.shape, tuple(mine), tuple(theirs))
+        for length, mine, theirs in zip(shape, a.cuts(shape), b.cuts(shape), strict=True)
+    )
+
+
 def _plainest_order(order: list[int], placements: Sequence[Placement]) -> list[int]:
     """Mesh order wherever it makes no difference, so that specs which cut alike are equal."""
     cuts = {index: cut.dim for index, cut in enumerate(placements) if isinstance(cut, Cut)}

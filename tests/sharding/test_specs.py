@@ -27,6 +27,7 @@ from reshard import (
 from reshard.sharding.box import Box
 from reshard.sharding.mesh_spec import spec_from_json
 from reshard.sharding.placements import parse_placement
+from reshard.sharding.split_factors import as_fsdp2_cuts, readings
 from reshard.sharding.tiling import tile
 from tests.support.corpus import CORPUS
 from tests.support.sharding import local_tensor
@@ -54,9 +55,9 @@ def test_every_row_of_the_table_from_torch():
             if shard["runs"]:
                 assert list(spec.compute_local_offset(shape, at)) == [dim[0][0] for dim in shard["runs"]], row
             if "fsdp2_runs" in shard:
-                assert listed_runs(spec.as_fsdp2_cuts() or spec, shape, at) == shard["fsdp2_runs"], row
+                assert listed_runs(as_fsdp2_cuts(spec) or spec, shape, at) == shard["fsdp2_runs"], row
         if "fsdp2_runs" in row["shards"][0]:
-            assert (len(spec.readings(shape)) == 2) == ("fsdp2_disagrees" in row["flags"]), row
+            assert (len(readings(spec, shape)) == 2) == ("fsdp2_disagrees" in row["flags"]), row
         assert spec_from_json(json.loads(json.dumps(spec.to_json()))) == spec
         tile(tuple(shape), tuple(shard.box for shard in spec.split(shape)))
 
