@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property, partial
 from math import prod
 from operator import floordiv
@@ -14,14 +14,14 @@ from reshard.checkpoint.dtypes import Array
 from reshard.checkpoint.pieces import Data, in_memory, stored
 from reshard.checkpoint.tensor import TiledTensor, check_shape
 from reshard.errors import RESTORE, DamagedError, damaged
-from reshard.formats.foreign_zarr.codecs import ZstdDecoder, decode_whole, fill_value
-from reshard.formats.foreign_zarr.decoded import ChunkCache, DecodedChunk, EncodedArray
+from reshard.formats.compression.decoded import Decoded
+from reshard.formats.foreign_zarr.codecs import WholeChunk, ZstdChunk, fill_value
 from reshard.formats.foreign_zarr.metadata import ArrayLayout, ShardLayout
 from reshard.sharding.box import Shape, ceil_div, row_major_strides
 from reshard.sharding.metadata import ShardMetadata
 from reshard.sharding.specs import ListedShards, ShardingSpec, unsharded
 from reshard.sharding.tiling import MAX_TILES, Grid
-from reshard.storage.blob import Bytes, Extent
+from reshard.storage.blob import Extent
 from reshard.storage.folder import Folder
 
 _ABSENT = (1 << 64) - 1  # as both offset and size in a shard's index
@@ -39,7 +39,6 @@ class Store:
     get: Callable[[str], Extent | None]  # the value of a key; None only if the store has no such key
     fill_missing_chunks: bool = False
     stores_all_chunks: bool = False  # it says so itself, so a missing one is lost
-    cache: ChunkCache = field(default_factory=ChunkCache)
 
 
 def file_in(folder: Folder, key: str) -> Extent | None:
@@ -65,10 +64,6 @@ class ZarrTensor(TiledTensor):
             raise DamagedError(
                 f"Tensor {name!r} in {store.name} has more than {MAX_TILES:,} chunks. Leave it out with --exclude."
             )
-        lengths = map(min, layout.shape, layout.chunk_shape)
-        row_length = next((prod(counts[dim + 1 :]) for dim, length in enumerate(lengths) if length > 1), 1) or 1
-        chunk_size = prod(layout.chunk_shape) * layout.dtype.itemsize
-        self._array = EncodedArray(name, chunk_size, prod(counts), row_length, layout.codecs == ("zstd",), store.cache)
         self.storage = ", ".join(("sharded", *layout.codecs) if layout.sharding else layout.codecs) or None
 
     @cached_property
@@ -100,7 +95,7 @@ class ZarrTensor(TiledTensor):
             if offset + size > encoded.size:
                 raise damaged(encoded.blob.name, "is cut short: its index lists a chunk that lies outside it")
             encoded, shard_shape = Extent(encoded.blob, encoded.start + offset, size), inner
-        return stored(self._decoded(number, encoded), self.dtype, layout.chunk_shape, strides=self._strides)
+        return stored(self._decoded(encoded), self.dtype, layout.chunk_shape, strides=self._strides)
 
     @cached_property
     def _strides(self) -> Shape:
@@ -108,19 +103,14 @@ class ZarrTensor(TiledTensor):
         strides = row_major_strides([self._layout.chunk_shape[dim] for dim in order], self.dtype.itemsize)
         return tuple(stride for _, stride in sorted(zip(order, strides, strict=True)))
 
-    def _decoded(self, number: int, encoded: Extent) -> Extent:
-        layout, array = self._layout, self._array
-        size = array.chunk_size
+    def _decoded(self, encoded: Extent) -> Extent:
+        layout, size = self._layout, self._layout.chunk_size
         if not layout.codecs:
             if encoded.size != size:
-                raise damaged(encoded.blob.name, f"has {encoded.size:,} bytes for a chunk that needs {size:,}")
+                raise damaged(encoded.blob.name, f"has {encoded.size:,} bytes, but a chunk of its array has {size:,}")
             return encoded
-        decode: Callable[[], Iterator[Bytes]]
-        if array.streams:
-            decode = ZstdDecoder(encoded, size, array.block_size)
-        else:
-            decode = partial(decode_whole, layout, encoded)
-        return Extent.whole(DecodedChunk(array, number, encoded.blob, decode))
+        decoder = ZstdChunk if layout.codecs == ("zstd",) else WholeChunk
+        return Extent.whole(Decoded(encoded, partial(decoder, layout), size))
 
     def _missing(self, key: str, problem: str) -> Data:
         file = f"{self._store.name}/{key}"

@@ -3,77 +3,65 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from reshard.checkpoint.dtypes import Array
-from reshard.errors import DamagedError, damaged
+from reshard.errors import damaged
+from reshard.formats.compression.decoded import BLOCK_BYTES
+from reshard.formats.compression.decoders import Zstd, take, undecodable
 from reshard.formats.foreign_zarr.metadata import ArrayLayout
 from reshard.sharding.box import Shape
-from reshard.storage.blob import BlobFile, Bytes, Extent
+from reshard.storage.blob import Bytes, Extent
 
-_MAX_ZSTD_HEADER = 18
-_BLOCKS_PER_REQUEST = 8
-
-
-def _undecodable(encoded: Extent, reason: object) -> DamagedError:
-    return damaged(encoded.blob.name, f"has a chunk at byte {encoded.start:,} that cannot be decoded ({reason})")
+_MAX_WINDOW = 128 << 20  # that of zstd's highest level
 
 
-class ZstdDecoder:
-    """Yields the ``size`` bytes of a chunk in blocks."""
+class ZstdChunk:
+    """A decoder that also refuses a stream of another size than the chunk's."""
 
-    def __init__(self, encoded: Extent, size: int, block_size: int) -> None:
-        self._encoded, self._size, self._block_size = encoded, size, block_size
-        self._checked = size <= block_size
+    def __init__(self, layout: ArrayLayout, encoded: Extent) -> None:
+        self._encoded, self._size = encoded, layout.chunk_size
+        self._start()
+        self.memory = self._stream.memory
+        # A checksum comes last. A reader that stops before it must not get unchecked bytes, so look there first.
+        if self._stream.has_checksum and self._size > BLOCK_BYTES:
+            while len(take(self, BLOCK_BYTES)):
+                pass
+            self._start()
 
-    def __call__(self) -> Iterator[Bytes]:
-        import zstandard
+    def _start(self) -> None:
+        self._stream, self._left = Zstd(self._encoded, _MAX_WINDOW), self._size
 
-        encoded = self._encoded
+    def read_into(self, out: Bytes) -> int:
+        if not self._left:
+            return 0
+        count = self._stream.read_into(out[: self._left])
+        self._left -= count
+        if not count or (not self._left and len(take(self._stream, 1))):
+            raise undecodable(self._encoded, f"they do not hold the {self._size:,} bytes of a chunk")
+        return count
+
+
+class WholeChunk:
+    """A decoder for codecs that give all of a chunk at once."""
+
+    def __init__(self, layout: ArrayLayout, encoded: Extent) -> None:
+        data = encoded.read()
+        # Blosc trusts the size in its header, and would read on past the end of a chunk that is cut short.
+        if layout.codecs[-1] == "blosc" and int.from_bytes(data[12:16], "little") != len(data):
+            raise undecodable(encoded, "their size is not the one in their blosc header")
         try:
-            # A checksum comes last. A reader that stops before it must not get unchecked bytes, so look there first.
-            if not self._checked:
-                header = encoded.blob.read(encoded.start, min(encoded.size, _MAX_ZSTD_HEADER))
-                if zstandard.get_frame_parameters(header).has_checksum:
-                    for _ in self._blocks():
-                        pass
-                self._checked = True
-            yield from self._blocks()
-        except zstandard.ZstdError as error:
-            raise _undecodable(encoded, error) from None
+            values = _read_with_zarr(layout, tuple(layout.chunk_shape[dim] for dim in layout.order), data)
+        except Exception as error:  # each codec has errors of its own
+            raise undecodable(encoded, f"{type(error).__name__}: {str(error)[:100]}") from error
+        self._rest, self.memory = values.reshape(-1).view(np.uint8), values.nbytes
 
-    def _blocks(self) -> Iterator[Bytes]:
-        import zstandard
-
-        encoded = self._encoded
-        source: Any = BlobFile(encoded.blob, encoded.start, encoded.size)
-        step = self._block_size * (_BLOCKS_PER_REQUEST if encoded.blob.remote else 1)
-        read_size = max(min(encoded.size, step), 1)
-        stream = zstandard.ZstdDecompressor().stream_reader(source, read_size, read_across_frames=True)
-        for start in range(0, self._size, self._block_size):
-            length = min(self._block_size, self._size - start)
-            block = stream.read(length)
-            if len(block) < length or (start + length == self._size and stream.read(1)):
-                raise _undecodable(encoded, f"it does not hold the {self._size:,} bytes of its shape")
-            yield np.frombuffer(block, np.uint8)
-
-
-def decode_whole(layout: ArrayLayout, encoded: Extent) -> Iterator[Bytes]:
-    """Yields a chunk as one block."""
-    data = encoded.read()
-    # Blosc trusts the size in its header, and would read on past the end of a chunk that is cut short.
-    if layout.codecs[-1] == "blosc" and int.from_bytes(data[12:16], "little") != len(data):
-        raise _undecodable(encoded, "its size is not the one in its blosc header")
-    try:
-        values = _read_with_zarr(layout, tuple(layout.chunk_shape[dim] for dim in layout.order), data)
-    except Exception as error:  # each codec has errors of its own
-        raise _undecodable(encoded, f"{type(error).__name__}: {str(error)[:100]}") from error
-    del data
-    yield values.reshape(-1).view(np.uint8)
+    def read_into(self, out: Bytes) -> int:
+        part, self._rest = self._rest[: len(out)], self._rest[len(out) :]
+        out[: len(part)] = part
+        return len(part)
 
 
 def fill_value(layout: ArrayLayout, file: str) -> Array:

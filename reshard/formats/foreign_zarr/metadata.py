@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
+from math import prod
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -93,6 +94,11 @@ class ArrayLayout:
     @property
     def chunk_shape(self) -> Shape:
         return self.sharding[-1].inner_shape if self.sharding else self.file_shape
+
+    @property
+    def chunk_size(self) -> int:
+        """In bytes, once decoded."""
+        return prod(self.chunk_shape) * self.dtype.itemsize
 
     def key(self, position: Shape) -> str:
         return self.key_separator.join((*self.key_prefix, *map(str, position))) or "0"

@@ -18,7 +18,6 @@ from reshard.errors import DamagedError, ReshardError, damaged, parsing, warn
 from reshard.formats.assets import find_assets
 from reshard.formats.base import Source
 from reshard.formats.foreign_zarr.array import Store, ZarrTensor, file_in
-from reshard.formats.foreign_zarr.decoded import ChunkCache
 from reshard.formats.foreign_zarr.entries import Entries
 from reshard.formats.foreign_zarr.metadata import V2_ARRAY, V3_NODE, array_layout, load_json, read_json
 from reshard.formats.orbax.ocdbt import MANIFEST, Ocdbt
@@ -50,7 +49,7 @@ def _is_tree(folder: Folder) -> bool:
 
 
 class _TreeItem:
-    def __init__(self, folder: Folder, fill_missing_chunks: bool, chunks: ChunkCache) -> None:
+    def __init__(self, folder: Folder, fill_missing_chunks: bool) -> None:
         self._folder = folder
         if METADATA not in folder.files:
             raise DamagedError(
@@ -65,7 +64,7 @@ class _TreeItem:
         has_arrays = any(not v.skip_deserialize and v.value_type != "string" for v in self.leaves.values())
         get = Ocdbt(folder).get if in_ocdbt and has_arrays else partial(file_in, folder)
         complete = tree.store_array_data_equal_to_fill_value
-        self._store = Store(str(folder), get, fill_missing_chunks or complete is False, bool(complete), chunks)
+        self._store = Store(str(folder), get, fill_missing_chunks or complete is False, bool(complete))
         self._specs = read_specs(folder)
         self._strings = cache(partial(load_json, folder, STRINGS))
 
@@ -137,7 +136,7 @@ def _add_custom_metadata(entries: Entries, prefix: EntryPath, value: object) -> 
 
 def _read_tree(entries: Entries, source: Source, step: dict[str, Any]) -> None:
     folder = source.folder
-    item = _TreeItem(folder, source.fill_missing_chunks, ChunkCache())
+    item = _TreeItem(folder, source.fill_missing_chunks)
     item.add_to(entries, ())
     arrays = {flat_name(path).partition("/")[0] for path in item.leaves}
     _add_json_items(entries, folder, [name for name in folder.folders if name not in arrays])
@@ -145,14 +144,14 @@ def _read_tree(entries: Entries, source: Source, step: dict[str, Any]) -> None:
 
 
 def _read_step(entries: Entries, source: Source, step: dict[str, Any]) -> None:
-    folder, chunks = source.folder, ChunkCache()
+    folder = source.folder
     names = [name for name in folder.folders if not name.startswith(".")]
     handlers = step["item_handlers"] if isinstance(step.get("item_handlers"), dict) else {}
     trees = {}
     for name in names:
         _step_metadata(inner := folder.folder(name))
         if _is_tree(inner) or _TREE_HANDLER.search(str(handlers.get(name))):
-            trees[name] = _TreeItem(inner, source.fill_missing_chunks, chunks)
+            trees[name] = _TreeItem(inner, source.fill_missing_chunks)
     others = [name for name in names if name not in trees]
     lost = [name for name in handlers if name not in names]
     if not trees:

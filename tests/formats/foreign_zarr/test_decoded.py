@@ -6,20 +6,17 @@ import tempfile
 import tracemalloc
 from collections import Counter
 from contextlib import nullcontext
-from functools import partial
 
 import numpy as np
 import pytest
 import zarr
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from safetensors.numpy import load_file
 from zarr.codecs import BloscCodec, ZstdCodec
 
 import reshard
-from reshard.formats.foreign_zarr import decoded
-from reshard.storage.blob import Blob, Memory
+from reshard.storage.blob import Blob
 from reshard.storage.local import LocalFile
+from tests.support.compression import limit_decoding
 from tests.support.tensors import numbered
 
 
@@ -55,14 +52,21 @@ def convert_and_measure(values, folder, **options):
         (ZstdCodec(level=1), (3072, 4096), 16 << 20),  # one chunk of 48 MiB
         (ZstdCodec(level=1), (3072, 1024), 16 << 20),  # each band crosses all chunks
         (BloscCodec(cname="lz4"), (256, 1024), 16 << 20),
-        (BloscCodec(cname="lz4"), (3072, 1024), 80 << 20),  # the whole row, although that is more than the cache
+        (BloscCodec(cname="lz4"), (3072, 1024), 80 << 20),  # the whole row
     ],
 )
-def test_each_chunk_is_decoded_once(codec, chunks, limit, bytes_read, monkeypatch, tmp_path):
-    monkeypatch.setattr(decoded, "CACHE_BYTES", 4 << 20)
+def test_each_chunk_is_decoded_once(codec, chunks, limit, bytes_read, tmp_path):
     assert convert_and_measure(numbered(3072, 4096) % 1021, tmp_path, chunks=chunks, compressors=codec) < limit
     for file in (tmp_path / "w").glob("c/*/*"):
-        assert file.stat().st_size <= bytes_read[str(file)] <= file.stat().st_size + 18  # and zstd's header
+        assert bytes_read[str(file)] == file.stat().st_size
+
+
+@pytest.mark.parametrize("codec", [ZstdCodec(level=1), BloscCodec(cname="lz4")])
+def test_a_row_past_the_limits_takes_no_more_memory(codec, bytes_read, monkeypatch, tmp_path):
+    limit_decoding(monkeypatch, DECODER_BYTES=2 << 20, UNREAD_BYTES=1 << 20, SPENT_BYTES=1 << 20)
+    assert convert_and_measure(numbered(2048, 4096) % 1021, tmp_path, chunks=(2048, 128), compressors=codec) < 12 << 20
+    for file in (tmp_path / "w").glob("c/*/*"):
+        assert bytes_read[str(file)] <= 3 * file.stat().st_size
 
 
 def test_threads_share_the_decoders(bytes_read, tmp_path):
@@ -70,7 +74,7 @@ def test_threads_share_the_decoders(bytes_read, tmp_path):
     zarr.create_array(tmp_path / "w", data=values, chunks=(2048, 2048), compressors=ZstdCodec(level=1))
     assert np.array_equal(reshard.open(tmp_path / "w")["w"].numpy(), values)
     for file in (tmp_path / "w").glob("c/*/*"):
-        assert bytes_read[str(file)] <= file.stat().st_size + 18
+        assert bytes_read[str(file)] == file.stat().st_size
 
 
 @pytest.mark.parametrize("shards", [None, (512, 256)])
@@ -92,7 +96,7 @@ def test_plain_and_zstd_chunks_need_neither_zarr_nor_torch(tmp_path):
 @pytest.mark.parametrize("room", [True, False])
 @pytest.mark.parametrize("codec", [ZstdCodec(level=1), BloscCodec()])
 def test_a_reader_that_keeps_going_back_gets_a_temporary_file(codec, room, bytes_read, monkeypatch, tmp_path):
-    monkeypatch.setattr(decoded, "CACHE_BYTES", 0)
+    limit_decoding(monkeypatch, DECODER_BYTES=0, UNREAD_BYTES=0, SPENT_BYTES=0)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path if room else tmp_path / "absent"))
     values = numbered(2048, 1024)
     zarr.create_array(tmp_path / "w", data=values, chunks=(512, 1024), compressors=codec)
@@ -103,19 +107,3 @@ def test_a_reader_that_keeps_going_back_gets_a_temporary_file(codec, room, bytes
     passes = [bytes_read[str(file)] // file.stat().st_size for file in (tmp_path / "w").glob("c/*/*")]
     assert max(passes) <= 3 if room else max(passes) > 3
     assert [path.name for path in tmp_path.iterdir()] == ["w"]
-
-
-@given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 299_999), st.integers(1, 70_000)), max_size=20))
-@settings(max_examples=40)
-def test_reads_in_any_order(reads):
-    data = np.random.default_rng(0).integers(0, 256, (3, 300_000), np.uint8)
-    # So long a row leaves each chunk next to no room.
-    array = decoded.EncodedArray("w", 300_000, 3, 1 << 30, streams=True, cache=decoded.ChunkCache())
-
-    def blocks(row):
-        return (row[start : start + array.block_size] for start in range(0, len(row), array.block_size))
-
-    chunks = [decoded.DecodedChunk(array, i, Memory(row), partial(blocks, row)) for i, row in enumerate(data)]
-    for number, offset, length in reads:
-        expected = data[number, offset : offset + length].tobytes()
-        assert chunks[number].read(offset, len(expected)) == expected

@@ -1,20 +1,15 @@
 """DCP's less usual forms, and what its loader needs of the checkpoints that we write."""
 
 import pickle
-import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-import zstandard
 from torch.distributed.checkpoint._extension import ZStandard
 
 import reshard
 from reshard.checkpoint.objects import RankValues
-from reshard.formats.pytorch import compressed, dcp_items
-from reshard.storage.blob import Extent, Memory
+from reshard.formats.pytorch import dcp_items
 from tests.support.corpus import copy_of, expected_tensors
 from tests.support.ranks import run_ranks
 from tests.support.tensors import assert_same_tensors
@@ -40,40 +35,6 @@ def test_zstd_items_larger_than_a_band(tmp_path):
     found = torch.load(tmp_path / "out.pt")
     assert found.pop("step") == 3
     assert_same_tensors(found, state)
-
-
-@pytest.fixture
-def stream():
-    """Returns 24 MiB, a blob that decodes them, and a list that grows each time it starts to."""
-    data, starts = np.arange(6 << 20, dtype=np.uint32).view(np.uint8), []
-    packed = Extent.whole(Memory(zstandard.compress(data.data, -5)))
-    return data, compressed.Decoded(packed, lambda s: starts.append(s) or compressed.Zstd(s), len(data)), starts
-
-
-def test_bands_out_of_order_are_decoded_once_in_little_memory(stream):
-    data, blob, starts = stream
-    size = 300_000
-    bands = range(0, len(data), size)
-    swapped = [start for first in range(0, len(bands), 4) for start in reversed(bands[first : first + 4])]
-
-    def check(start):
-        return blob.read(start, min(size, len(data) - start)) == data[start : start + size].data
-
-    tracemalloc.start()
-    with ThreadPoolExecutor(3) as threads:
-        assert all(threads.map(check, swapped))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert len(starts) == 1
-    assert peak < len(data) // 2
-
-
-def test_a_read_behind_what_is_held_starts_again(stream, monkeypatch):
-    data, blob, starts = stream
-    monkeypatch.setattr(compressed, "MAX_HELD_BYTES", 2 << 20)
-    for start in (len(data) - 100, len(data) - (1 << 20), 5):
-        assert blob.read(start, 90) == data[start : start + 90].tobytes()
-    assert len(starts) == 2
 
 
 def test_a_value_that_unpacks_past_the_limit(tmp_path, monkeypatch):

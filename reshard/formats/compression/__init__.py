@@ -1,0 +1,1 @@
+"""Compressed streams as blobs, in bounded memory."""
