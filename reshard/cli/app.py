@@ -1,149 +1,154 @@
-"""The commands and their options."""
+"""The commands and their options. Each returns its exit status, and imports only the operation that it runs."""
 
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Any, cast
 
-from typer import Argument, Exit, Option, Typer
+import click
+from click import argument, option, pass_obj
 
-from reshard.cli import inspect as inspect_view
+import reshard
 from reshard.cli import reports
-from reshard.cli.options import Json, MaxMemory, SourcePath, with_reading_options
-from reshard.cli.output import print_json, progress_display
+from reshard.cli.options import ONCE, PATH, ReadingCommand
+from reshard.cli.output import HeldWarnings, print_json, progress_display
 from reshard.formats.registry import TARGETS
-from reshard.ops.convert import convert
-from reshard.ops.diff import diff
-from reshard.ops.inspect import inspect
-from reshard.ops.reading import Reading
-from reshard.ops.verify import verify
 
-app = Typer(
-    help="Take a distributed training checkpoint in any layout and give it back in any other.",
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+if TYPE_CHECKING:
+    from reshard.ops.reading import Reading
+
+COMPLETION_VARIABLE = "_RESHARD_COMPLETE"
+
+_max_memory = option("--max-memory", metavar="SIZE", help="The most memory to use for tensor data. Default: 256MiB.")
+
+
+def complete(instruction: str) -> int:
+    """Answer a shell that asks for its completion script, or for the words to offer."""
+    from click.shell_completion import shell_complete
+
+    return shell_complete(app, {}, "reshard", COMPLETION_VARIABLE, instruction)
+
+
+def _show_completion(ctx: click.Context, _: click.Parameter, shell: str | None) -> None:
+    if shell and not ctx.resilient_parsing:
+        ctx.exit(complete(f"{shell}_source"))
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="reshard", message="%(prog)s %(version)s")
+@option(
+    "--show-completion",
+    type=click.Choice(["bash", "zsh", "fish"]),
+    metavar="SHELL",
+    callback=_show_completion,
+    expose_value=False,
+    help="Print the completion script for bash, zsh or fish.",
 )
+def app() -> None:
+    """Take a distributed training checkpoint in any layout and give it back in any other.
+
+    \b
+    Examples:
+      reshard inspect step_20
+      reshard convert step_20 step_20.zarr --mesh dp=2,tp=4
+      reshard diff step_20 step_20.zarr
+    """
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
+@app.command(cls=ReadingCommand)
+@argument("src", type=PATH)
+@option("--tensor", metavar="NAME", help="Draw this tensor's shards.")
+def inspect(src: str, tensor: str | None = None, json: bool = False, **reading: Any) -> int:
+    """Show what a checkpoint holds, and how it is cut.
 
-        print(f"reshard {version('reshard')}")
-        raise Exit
+    SRC is a checkpoint's file, folder or URL, or the run folder around it. No tensor data is read.
+    """
+    from reshard.cli import inspect as view
+    from reshard.ops.inspect import inspect
 
-
-@app.callback()
-def _root(
-    version: Annotated[
-        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
-    pass
-
-
-@app.command("inspect")
-@with_reading_options
-def inspect_command(
-    src: SourcePath,
-    *,
-    tensor: Annotated[str | None, Option(metavar="NAME", help="Draw this tensor's shards.")] = None,
-    json: Json = False,
-    reading: Reading,
-) -> None:
-    """Show what a checkpoint holds, and how it is cut. Reads no tensor data."""
-    checkpoint = inspect(src, tensor, reading)
+    checkpoint = inspect(src, tensor, cast("Reading", reading))
     if json:
-        print_json(inspect_view.as_json(checkpoint))
+        print_json(view.as_json(checkpoint))
     elif tensor is not None:
-        inspect_view.print_tensor(tensor, checkpoint.tensors[tensor])
+        view.print_tensor(tensor, checkpoint.tensors[tensor])
     else:
-        inspect_view.print_checkpoint(checkpoint)
+        view.print_checkpoint(checkpoint)
+    return 0
 
 
-@app.command("convert")
-@with_reading_options
-def convert_command(
-    src: SourcePath,
-    dst: Annotated[str, Argument(metavar="DST", help="The file or folder to write.")],
-    *,
-    to: Annotated[str | None, Option(metavar="FORMAT", help=f"{', '.join(TARGETS)}. Default: by DST's ending.")] = None,
-    mesh: Annotated[
-        str | None, Option(metavar="dp=2,tp=4", help="The target's mesh. Default: the source's shards.")
-    ] = None,
-    layout: Annotated[str | None, Option(metavar="FILE", help="The target's mesh and rules, in TOML or JSON.")] = None,
-    packed: Annotated[
-        bool | None, Option("--packed/--no-packed", help="zarr: a few large files, not one a shard.")
-    ] = None,
-    assets_from: Annotated[str | None, Option(metavar="DIR", help="Take the config and tokenizer from here.")] = None,
-    max_shard_size: Annotated[str | None, Option(metavar="SIZE", help="hf: the largest file. Default: 5GB.")] = None,
-    max_memory: MaxMemory = "256MiB",
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace DST, once the new checkpoint is whole.")] = False,
-    resume: Annotated[bool, Option("--resume", help="Go on where an interrupted run stopped.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Check and show the plan, and write nothing.")] = False,
-    json: Json = False,
-    reading: Reading,
-) -> None:
-    """Write a checkpoint in another format, or on another mesh."""
-    with progress_display("Converting") as progress:
-        result = convert(
-            src,
-            dst,
-            to=to,
-            mesh=mesh,
-            layout=layout,
-            packed=packed,
-            assets_from=assets_from,
-            max_shard_size=max_shard_size,
-            max_memory=max_memory,
-            overwrite=overwrite,
-            resume=resume,
-            dry_run=dry_run,
-            progress=progress,
-            **reading,
-        )
+@app.command(cls=ReadingCommand)
+@argument("src", type=PATH)
+@argument("dst", type=PATH)
+@option(
+    "--to",
+    metavar="FORMAT",
+    shell_complete=lambda ctx, parameter, start: [name for name in TARGETS if name.startswith(start)],
+    help=f"One of {', '.join(TARGETS)}. Default: by DST's ending, such as .zarr.",
+)
+@option("--mesh", metavar="MESH", help="The target's mesh, as in dp=2,tp=4. Default: the source's shards.", **ONCE)
+@option("--layout", metavar="FILE", type=PATH, help="The target's mesh and rules, in TOML or JSON.")
+@option("--packed/--no-packed", help="zarr: a few large files, not one a shard. Default: by their number.")
+@option("--assets-from", metavar="DIR", type=PATH, help="Take the config and tokenizer from here.")
+@option("--max-shard-size", metavar="SIZE", help="hf: the largest file. Default: 5GB.")
+@_max_memory
+@option("--overwrite", is_flag=True, help="Replace DST, once the new checkpoint is whole.")
+@option("--resume", is_flag=True, help="Go on where an interrupted run stopped.")
+@option("--dry-run", is_flag=True, help="Check and show the plan, and write nothing.")
+@pass_obj
+def convert(warnings: HeldWarnings, /, src: str, dst: str, json: bool = False, **options: Any) -> int:
+    """Write a checkpoint in another format, or on another mesh.
+
+    SRC is a checkpoint's file, folder or URL, or the run folder around it. DST appears whole, or not at all.
+
+    \b
+    Examples:
+      reshard convert step_20 step_20.zarr --mesh dp=2,tp=4
+      reshard convert step_20 my_model --to hf --include 'model.*' \\
+          --strip-prefix model. --dtype bf16 --assets-from base_model
+    """
+    with progress_display("Converting", warnings) as progress:
+        result = reshard.convert(src, dst, progress=progress, **options)
     if json:
         print_json(asdict(result))
     else:
         reports.print_conversion(result)
+    return 0
 
 
-@app.command("verify")
-@with_reading_options
-def verify_command(
-    src: SourcePath,
-    *,
-    finite: Annotated[bool, Option("--finite", help="Also report NaN and infinite values.")] = False,
-    max_memory: MaxMemory = "256MiB",
-    json: Json = False,
-    reading: Reading,
-) -> None:
-    """Read all of a checkpoint, and list any damage. Exits with 1 if there is some."""
-    with progress_display("Verifying") as progress:
-        result = verify(src, finite=finite, max_memory=max_memory, progress=progress, **reading)
+@app.command(cls=ReadingCommand)
+@argument("src", type=PATH)
+@option("--finite", is_flag=True, help="Also report NaN and infinite values.")
+@_max_memory
+@pass_obj
+def verify(warnings: HeldWarnings, /, src: str, json: bool = False, **options: Any) -> int:
+    """Read all of a checkpoint, and list any damage.
+
+    SRC is a checkpoint's file, folder or URL, or the run folder around it. Exits with 1 if there is damage.
+    """
+    with progress_display("Verifying", warnings) as progress:
+        result = reshard.verify(src, progress=progress, **options)
     if json:
         print_json(reports.verification_json(result))
     else:
         reports.print_verification(result)
-    raise Exit(0 if result.ok else 1)
+    return 0 if result.ok else 1
 
 
-@app.command("diff")
-@with_reading_options
-def diff_command(
-    a: Annotated[str, Argument(metavar="A", help="A checkpoint. The reading options apply to it.")],
-    b: Annotated[str, Argument(metavar="B", help="The one to compare it with. The filters apply to it too.")],
-    *,
-    atol: Annotated[float | None, Option(metavar="X", help="Allow this absolute difference.")] = None,
-    rtol: Annotated[float | None, Option(metavar="X", help="Allow this difference, relative to B.")] = None,
-    max_memory: MaxMemory = "256MiB",
-    json: Json = False,
-    reading: Reading,
-) -> None:
-    """Compare two checkpoints of any formats, bit for bit. Exits with 1 if they differ."""
-    with progress_display("Comparing") as progress:
-        result = diff(a, b, atol=atol, rtol=rtol, max_memory=max_memory, progress=progress, **reading)
+@app.command(cls=ReadingCommand)
+@argument("a", type=PATH)
+@argument("b", type=PATH)
+@option("--atol", metavar="X", type=float, help="Allow this absolute difference.")
+@option("--rtol", metavar="X", type=float, help="Allow this difference, relative to B.")
+@_max_memory
+@pass_obj
+def diff(warnings: HeldWarnings, /, a: str, b: str, json: bool = False, **options: Any) -> int:
+    """Compare two checkpoints of any formats, bit for bit.
+
+    The reading options apply to A, and --include and --exclude to B too, so those of a conversion also check its
+    result. Exits with 1 if A and B differ.
+    """
+    with progress_display("Comparing", warnings) as progress:
+        result = reshard.diff(a, b, progress=progress, **options)
     if json:
         print_json({"equal": result.equal, **asdict(result)})
     else:
         reports.print_diff(result)
-    raise Exit(0 if result.equal else 1)
+    return 0 if result.equal else 1

@@ -8,8 +8,7 @@ from typing import Any
 from reshard.checkpoint import objects
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.tensor import Tensor
-from reshard.cli import shard_map
-from reshard.cli.output import BOLD, print_table, say, terminal_width
+from reshard.cli.output import BOLD, print_table, say
 from reshard.sharding.box import Shape
 from reshard.sharding.mesh import Mesh
 from reshard.sharding.mesh_spec import MeshShardingSpec
@@ -99,13 +98,17 @@ def print_checkpoint(checkpoint: Checkpoint) -> None:
 
 
 def print_tensor(name: str, tensor: Tensor) -> None:
+    from shutil import get_terminal_size
+
+    from reshard.cli import shard_map
+
     shards = tensor.spec.split(tensor.shape)
     say(name, BOLD)
     stored = f", stored as {tensor.storage}" if tensor.storage else ""
     say(f"{tensor.dtype} {list(tensor.shape)}, {format_size(tensor.nbytes)}{stored}")
     say(f"{count(len(shards), 'shard')}: {_cuts(tensor)}")
     say()
-    for line in [*shard_map.draw(tensor.shape, shards, terminal_width()), ""]:
+    for line in [*shard_map.draw(tensor.shape, shards, get_terminal_size((100, 24)).columns), ""]:
         say(line)
     rows = [
         [

@@ -1,4 +1,9 @@
-"""The process around a command. Exit status: 0 done or equal, 1 a difference or damage was found, 2 refused."""
+"""The process around a command. Exit status: 0 done or equal, 1 a difference or damage was found, 2 refused.
+
+The rest of reshard, and NumPy with it, is imported only after ``main`` has prepared the process.
+"""
+
+from __future__ import annotations
 
 import gc
 import io
@@ -6,42 +11,59 @@ import os
 import signal
 import sys
 import threading
-import traceback
 import warnings
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from itertools import chain
+from typing import TYPE_CHECKING
 
-from reshard.cli.app import app
-from reshard.cli.output import RED, YELLOW, complain, held_warnings, release_warnings, shown_warnings
+import click
+
+from reshard.cli.output import RED, YELLOW, HeldWarnings, complain
 from reshard.errors import ReshardError, ReshardWarning
-from reshard.ops.launched import launch_of, team_of
-from reshard.ops.team import Team, current_team
+
+if TYPE_CHECKING:
+    from reshard.ops.team import Team
 
 _PATIENCE_SECONDS = 30
 
 
-def run(arguments: list[str] | None = None) -> int:
+def _invoke(arguments: list[str], held: HeldWarnings) -> int:
+    """Not click's own ``main``, which would report a broken pipe or an ``EOFError`` with the status of a difference."""
+    from reshard.cli.app import COMPLETION_VARIABLE, app, complete
+
+    if instruction := os.environ.get(COMPLETION_VARIABLE):
+        return complete(instruction)
+    try:
+        with app.make_context("reshard", list(arguments) or ["--help"], obj=held) as context:
+            return int(app.invoke(context))
+    except click.exceptions.Exit as stop:
+        return stop.exit_code
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "reshard"
+        raise ReshardError(f"{error.format_message()} See '{command} --help'.") from None
+
+
+def run(arguments: list[str]) -> int:
     """Run one command, and return its exit status."""
-    held_warnings.clear()
-    shown_warnings.clear()
-    status = 0
+    from reshard.ops.team import current_team
+
+    team, held = current_team.get(), HeldWarnings()
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: held_warnings.append(str(message))
+        warnings.showwarning = lambda message, *_, **__: held.add(str(message))
         warnings.simplefilter("always", ReshardWarning)
         try:
-            with current_team.get().failing_together():
-                app(arguments, prog_name="reshard")
+            with team.failing_together():
+                status = _invoke(arguments, held)
         except ReshardError as error:
             complain("error", " ".join([str(error), *getattr(error, "__notes__", ())]), RED)
             return 2
-        except SystemExit as stop:
-            status = int(stop.code or 0)
-    release_warnings()
+    held.add(*chain.from_iterable(team.gather(held.messages)))
+    held.release()
     return status
 
 
 class _Interrupted(BaseException):
-    """In place of KeyboardInterrupt, which Typer would swallow together with its notes."""
+    """Its argument is the signal's number."""
 
 
 def _interrupt(number: int, frame: object) -> None:
@@ -50,8 +72,13 @@ def _interrupt(number: int, frame: object) -> None:
 
 def _join_team(arguments: list[str]) -> Team:
     """Signals still have their default handlers here, as Python's would not run while gloo waits."""
-    shared = arguments[:1] in (["convert"], ["verify"], ["diff"]) and not {"-h", "--help"} & set(arguments)
-    launch = launch_of(os.environ) if shared else None
+    from reshard.ops.team import Team
+
+    if arguments[:1] not in (["convert"], ["verify"], ["diff"]) or {"-h", "--help"} & set(arguments):
+        return Team()
+    from reshard.ops.launched import launch_of, team_of
+
+    launch = launch_of(os.environ)
     notice = "Still waiting for the job's other workers. To run as one process, set RESHARD_ALONE=1."
     timer = threading.Timer(_PATIENCE_SECONDS, complain, ("note", notice, YELLOW))
     if launch and launch.rank == 0:
@@ -62,31 +89,35 @@ def _join_team(arguments: list[str]) -> Team:
         timer.cancel()
 
 
-def _run_in(team: Team) -> int:
+def _run_in(team: Team, arguments: list[str]) -> int:
+    from reshard.ops.team import current_team
+
     current_team.set(team)
     with ExitStack() as stack:
         if not team.leads:  # all workers come to the same result, and the first one shows it
             stack.enter_context(redirect_stdout(io.StringIO()))
             stack.enter_context(redirect_stderr(io.StringIO()))
-        status = run()
-        if status != 2:
-            held_warnings.extend(chain.from_iterable(team.gather(list(shown_warnings))))
-            release_warnings()
+        status = run(arguments)
         sys.stdout.flush()
     team.leave()
     return status
 
 
-def main() -> None:
+def _prepare_process() -> None:
     gc.set_threshold(1_000_000)  # planning makes objects by the million, and hardly any garbage
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a spinning thread for each core
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+
+
+def main() -> None:
+    _prepare_process()
     try:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
         team = _join_team(sys.argv[1:])
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, _interrupt)
-        status = _run_in(team)
+        status = _run_in(team, sys.argv[1:])
     except _Interrupted as stop:
         complain("stopped", " ".join(getattr(stop, "__notes__", ["Interrupted."])), YELLOW)
         status = 128 + stop.args[0]
@@ -97,7 +128,8 @@ def main() -> None:
         complain("error", str(error), RED)
         status = 2
     except Exception:  # Python's own status would be 1, which means that a difference or damage was found
-        traceback.print_exc()
+        sys.excepthook(*sys.exc_info())
         complain("error", "This is a fault in reshard. Please report it, with the lines above.", RED)
         status = 2
+    gc.freeze()  # spares the interpreter its last walks over all objects
     sys.exit(status)

@@ -1,50 +1,70 @@
-"""The options that several commands share."""
+"""What all commands share: the reading options, ``--json``, and the shape of their help."""
 
-import functools
-import inspect
-from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Argument, Option
+from click import Command, Context, HelpFormatter, Option, Parameter, Path, UsageError
+from click.core import ParameterSource
 
-SourcePath = Annotated[str, Argument(metavar="SRC", help="A checkpoint's file or folder, or the run folder around it.")]
-Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-MaxMemory = Annotated[str, Option(metavar="SIZE", help="The most memory to use for tensor data.")]
+PATH = Path(readable=False)  # only for completion: a path may be a URL, and the operations check it
 
 
-def _reading(kind: Any, metavar: str, help: str) -> Any:
-    return Annotated[kind | None, Option(metavar=metavar, help=help, rich_help_panel="Reading, applied in this order")]
+def _only_value(ctx: Context, option: Parameter, values: tuple[str, ...]) -> str | None:
+    if len(values) > 1:
+        raise UsageError(f"{option.opts[0]} can be given only once.", ctx)
+    return values[0] if values else None
 
 
-_READING = {
-    "also": _reading(list[str], "DIR", "Another node's folder of the same checkpoint. May be repeated."),
-    "from_layout": _reading(str, "FILE", "The layout of rank files that record none."),
-    "missing_chunks": _reading(str, "error|fill", "What an absent chunk of someone else's zarr array means."),
-    "replicas": _reading(str, "check|first", "Compare stored replicas (the default), or take the first."),
-    "include": _reading(list[str], "GLOB", "Take only these names; * crosses dots. May be repeated."),
-    "exclude": _reading(list[str], "GLOB", "Leave these names out. May be repeated."),
-    "strip_prefix": _reading(str, "PREFIX", "Take this off the start of names."),
-    "rename": _reading(list[str], "OLD=NEW", "Rename entries; each * in NEW is what that * matched. May be repeated."),
-    "recipe": _reading(str, "NAME|FILE", "Change names and shapes for another framework, such as megatron-to-hf."),
-    "config": _reading(str, "FILE", "The model's sizes, for a recipe, where the source lacks them."),
-    "dtype": _reading(str, "DTYPE", "Cast floats to bf16, fp16, fp32 or fp64. Integers and fp8 stay."),
-    "keep_dtype": _reading(list[str], "GLOB", "Do not cast these names. May be repeated."),
-}
+# Who repeats such an option means both values, and click would keep only the last.
+ONCE: dict[str, Any] = {"multiple": True, "callback": _only_value}
 
 
-def with_reading_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Show a command's ``reading`` parameter to Typer as the reading options, and hand it those that were given."""
+def _reading(flag: str, metavar: str, help: str, **more: Any) -> Option:
+    return Option([flag], metavar=metavar, help=help, **more)
 
-    @functools.wraps(command)
-    def wrapper(**arguments: Any) -> None:
-        reading = {name: value for name in _READING if (value := arguments.pop(name)) is not None}
-        command(**arguments, reading=reading)
 
-    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "reading"]
-    shared = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-        for name, annotation in _READING.items()
-    ]
-    wrapper.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in [*own, *shared]}
-    return wrapper
+def _repeatable(flag: str, metavar: str, help: str, **more: Any) -> Option:
+    return _reading(flag, metavar, f"{help} May be repeated.", multiple=True, **more)
+
+
+_READING = (
+    _repeatable("--also", "DIR", "Another node's folder of the same checkpoint.", type=PATH),
+    _reading("--from-layout", "FILE", "The layout of rank files that record none.", type=PATH),
+    _reading("--missing-chunks", "error|fill", "What an absent chunk of someone else's zarr array means."),
+    _reading("--replicas", "check|first", "Compare stored replicas (the default), or take the first."),
+    _repeatable("--include", "GLOB", "Take only these names, as in 'model.*'."),
+    _repeatable("--exclude", "GLOB", "Leave these names out."),
+    _reading("--strip-prefix", "PREFIX", "Take this off the start of names.", **ONCE),
+    _repeatable("--rename", "OLD=NEW", "Rename entries; each * in NEW is what that * matched."),
+    _reading("--recipe", "NAME|FILE", "Change names and shapes, as megatron-to-hf does.", type=PATH, **ONCE),
+    _reading("--config", "FILE", "The model's sizes, for a recipe, where the source lacks them.", type=PATH),
+    _reading("--dtype", "DTYPE", "Cast floats to bf16, fp16, fp32 or fp64. Integers and fp8 stay."),
+    _repeatable("--keep-dtype", "GLOB", "Do not cast these names."),
+)
+_JSON = Option(["--json"], is_flag=True, help="Print the result as JSON.")
+
+
+class ReadingCommand(Command):
+    """Its function gets only the options that were given, so that each default lives in the operation alone."""
+
+    allow_extra_args = True  # to refuse them with a hint
+
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        super().__init__(*args, **keywords)
+        self.params += [_JSON, *_READING]
+
+    def invoke(self, ctx: Context) -> Any:
+        if ctx.args:
+            raise UsageError(
+                f"Unexpected argument {ctx.args[0]!r}. Each option takes one value: quote a glob, repeat its option "
+                "for a second one, and join a mesh with commas.",
+                ctx,
+            )
+        given = ParameterSource.COMMANDLINE
+        ctx.params = {name: value for name, value in ctx.params.items() if ctx.get_parameter_source(name) is given}
+        return super().invoke(ctx)
+
+    def format_options(self, ctx: Context, formatter: HelpFormatter) -> None:
+        own: list[Parameter] = [p for p in self.get_params(ctx) if isinstance(p, Option) and p not in _READING]
+        for title, options in (("Options", own), ("Reading options, applied in this order", _READING)):
+            with formatter.section(title):
+                formatter.write_dl([record for option in options if (record := option.get_help_record(ctx))])

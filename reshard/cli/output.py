@@ -1,21 +1,23 @@
 """Results go to stdout; progress, warnings and errors to stderr. Text from a checkpoint is never taken as markup."""
 
+from __future__ import annotations
+
 import json
 import math
 import os
-import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
-from rich.cells import cell_len
-
-from reshard.ops.team import Progress
 from reshard.text import format_size, printable
 
+if TYPE_CHECKING:
+    from reshard.ops.team import Progress
+
 BOLD, DIM, RED, GREEN, YELLOW = "1", "2", "1;31", "32", "33"
+_MAX_PADDED_WIDTH = 80  # one very long name does not push all other rows apart
 _LOG_SECONDS = 30  # between progress lines, where stderr is no terminal
 
 
@@ -46,40 +48,51 @@ def print_json(document: Any) -> None:
         print(json.dumps(strict(document)))
 
 
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def _padded(column: Sequence[str], to_the_right: bool) -> list[str]:
+    cells = [printable(cell) for cell in column]
+    widths = [_width(cell) for cell in cells]
+    widest = min(max(widths), _MAX_PADDED_WIDTH)
+    gaps = (" " * (widest - width) for width in widths)
+    return [gap + cell if to_the_right else cell + gap for cell, gap in zip(cells, gaps, strict=True)]
+
+
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], right_aligned: Sequence[str] = ()) -> None:
     """One line a row, never cut or wrapped, so that it can be searched. Rich's tables take seconds for large models."""
-    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [min(max(map(cell_len, column)), 80) for column in zip(*cells, strict=True)]
-    for number, row in enumerate(cells):
-        padded = (
-            " " * (width - cell_len(cell)) + cell if title in right_aligned else cell + " " * (width - cell_len(cell))
-            for cell, width, title in zip(row, widths, header, strict=True)
-        )
-        say("  ".join(padded).rstrip(), "" if number else BOLD)
+    columns = [_padded(column, column[0] in right_aligned) for column in zip(header, *rows, strict=True)]
+    first, *others = ("  ".join(row).rstrip() for row in zip(*columns, strict=True))
+    print("\n".join([styled(first, BOLD), *others]))
 
 
-def terminal_width() -> int:
-    return shutil.get_terminal_size((100, 24)).columns
+class HeldWarnings:
+    """Warnings wait until the work has begun or is done, so that a refusal is the only message. Each shows once."""
 
+    def __init__(self) -> None:
+        self.messages: dict[str, None] = {}
+        self._shown = 0
 
-held_warnings: list[str] = []
-shown_warnings: dict[str, None] = {}
+    def add(self, *messages: str) -> None:
+        self.messages.update(dict.fromkeys(messages))
 
-
-def release_warnings() -> None:
-    """Warnings wait until the work has begun or is done, so that a refusal is the only message."""
-    while held_warnings:
-        if (message := held_warnings.pop(0)) not in shown_warnings:
-            shown_warnings[message] = None
+    def release(self) -> None:
+        for message in list(self.messages)[self._shown :]:
+            self._shown += 1
             complain("warning", message, YELLOW)
 
 
 @contextmanager
-def progress_display(label: str) -> Iterator[Progress]:
+def progress_display(label: str, warnings: HeldWarnings) -> Iterator[Progress]:
     with _progress_bar(label) as show:
 
         def progress(done: int, total: int) -> None:
-            release_warnings()
+            warnings.release()
             show(done, total)
 
         yield progress

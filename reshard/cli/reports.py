@@ -1,14 +1,18 @@
 """Rendering the results of ``convert``, ``verify`` and ``diff``."""
 
+from __future__ import annotations
+
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from reshard.cli.output import BOLD, GREEN, RED, print_table, say
 from reshard.errors import RESTORE
-from reshard.ops.convert import Conversion
-from reshard.ops.diff import Diff, Difference
-from reshard.ops.verify import Verification
 from reshard.text import count, format_size, some
+
+if TYPE_CHECKING:
+    from reshard.ops.convert import Conversion
+    from reshard.ops.diff import Diff, Difference
+    from reshard.ops.verify import Verification
 
 
 def print_conversion(result: Conversion) -> None:
@@ -87,3 +91,5 @@ def print_diff(result: Diff) -> None:
     print_table(["name", "difference"], [[difference.name, _describe(difference)] for difference in result.differences])
     say()
     say(f"Not equal: {count(len(result.differences), 'difference')}. Compared {compared}.", RED)
+    if not result.tensors_compared:
+        say("If B was converted from A, add that conversion's reading options, such as --strip-prefix and --dtype.")

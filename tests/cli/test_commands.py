@@ -3,8 +3,12 @@
 import json
 import os
 import pickle
+import re
+import signal
 import subprocess
 import sys
+import sysconfig
+from pathlib import Path
 
 import pytest
 import torch
@@ -36,6 +40,69 @@ assert not {{"torch", "zarr", "safetensors", "obstore"}} & sys.modules.keys()
         n.removeprefix("model."): t.bfloat16() for n, t in expected_tensors("dcp-fsdp2").items() if n[:6] == "model."
     }
     assert_same_tensors(load_file(tmp_path / "hf_out/model.safetensors"), model)
+
+
+def test_inspect_imports_no_other_command():
+    script = f"""
+import sys
+from reshard.cli import main
+assert "numpy" not in sys.modules
+sys.argv[1:] = ["inspect", {str(FSDP2)!r}]
+try:
+    main.main()
+finally:
+    assert not {{"rich", *(f"reshard.ops.{{name}}" for name in ("convert", "verify", "diff"))}} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.DEVNULL)
+
+
+@pytest.mark.parametrize("command", ["", "inspect", "convert", "verify", "diff"])
+def test_the_manual_has_every_option_of_the_help(command, cli):
+    outcome = cli(*command.split(), "--help")
+    assert (outcome.status, outcome.err) == (0, "")
+    manual = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+    flags = set(re.findall(r"^  (--[\w-]+)", outcome.out, re.MULTILINE))
+    assert flags
+    assert flags <= set(re.findall(r"--[\w-]+", manual))
+
+
+def test_bash_completes_commands_options_and_formats():
+    script = f"""
+PATH="{sysconfig.get_path("scripts")}:$PATH"
+eval "$(reshard --show-completion bash)"
+offer() {{
+    COMP_WORDS=("$@") COMP_CWORD=$(($# - 1)) COMPREPLY=()
+    _reshard_completion reshard
+    echo "${{COMPREPLY[@]}}"
+}}
+offer reshard con
+offer reshard diff a b --str
+offer reshard convert a b --to d
+"""
+    shown = subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=True)
+    assert shown.stdout.splitlines() == ["convert", "--strip-prefix", "deepspeed dcp"]
+
+
+def test_a_closed_pipe_is_quiet_and_no_difference():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "reshard", "diff", FSDP2, FSDP2]
+    ended = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, env=os.environ | {"PYTHONUNBUFFERED": "1"})
+    os.close(writer)
+    assert (ended.returncode, ended.stderr) == (128 + signal.SIGPIPE, b"")
+
+
+def test_a_diff_without_the_conversions_options_points_to_them(tmp_path, cli):
+    cli("convert", FSDP2, tmp_path / "out.zarr", "--include", "model.*", "--strip-prefix", "model.")
+    outcome = cli("diff", FSDP2, tmp_path / "out.zarr")
+    assert outcome.status == 1
+    assert "that conversion's reading options" in outcome.out.splitlines()[-1]
+
+
+def test_a_table_lines_up_wide_characters(tmp_path, cli):
+    save_file({"权重": torch.ones(2), "weight": torch.ones(2)}, tmp_path / "in.safetensors")
+    rows = cli("inspect", tmp_path / "in.safetensors").out.splitlines()[-2:]
+    assert {row.partition("float32")[0] for row in rows} == {"权重    ", "weight  "}
 
 
 def test_inspect_json(cli):
@@ -117,6 +184,11 @@ def remove_a_shard_from_the_metadata(source):
         (None, ["--dtype", "int8"], ["int8", "bf16"]),
         (None, ["--max-memory", "lots"], ["'lots' is not a size"]),
         (None, ["--max-memory", "4kB"], ["too little"]),
+        (None, ["--dtpye", "bf16"], ["--dtpye", "--dtype", "reshard convert --help"]),
+        (None, ["--mesh", "dp=2", "tp=4"], ["'tp=4'", "commas"]),
+        (None, ["--mesh", "dp=2", "--mesh", "tp=4"], ["--mesh", "only once"]),
+        (None, ["--strip-prefix", "optimizer.", "--strip-prefix", "model."], ["--strip-prefix", "only once"]),
+        (None, ["--recipe", "meta-to-hf", "--recipe", "hf-to-fused"], ["--recipe", "only once"]),
         (None, ["--to", "onnx"], ["onnx", "safetensors"]),
         (None, ["--to", "hf", "--mesh", "tp=2"], ["--mesh", "does not apply to hf"]),
     ],
