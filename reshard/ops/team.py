@@ -1,43 +1,105 @@
-"""The workers that share a run. They each derive the same plan, and exchange no tensor data."""
+"""The processes that share one operation: the workers of a launched command, or the ranks of a save or load.
+
+A team goes through *steps*. In each, all members do some work and then learn one outcome: a value, or an error.
+So all must make the same calls in the same order, from one thread at a time.
+"""
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from functools import cached_property
+from typing import Any, TypeVar
 
-from reshard.engine.execute import Advance
+from reshard.engine.budget import Budget
+from reshard.engine.execute import Advance, Executor
+from reshard.errors import ReshardError
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
 
-class Team:
-    """A worker on its own. ``reshard.ops.launched`` has the team of a torchrun or Slurm job."""
+def first(value: T, _: T) -> T:
+    return value
 
-    rank = 0
-    size = 1
-    cores: int | None = None  # this worker's share of its host
-    restarted = False
+
+def unchanged(value: Any) -> Any:
+    return value
+
+
+def explain(error: Exception) -> str:
+    return str(error) if isinstance(error, ReshardError) else f"{type(error).__name__}: {error}"
+
+
+class Team:
+    """A team of one. ``GlooTeam`` is a team of several."""
+
+    cores: int | None = None  # this member's share of its host
+    restarted = False  # whether a launcher has started it again after a failure
+
+    def __init__(self, ranks: tuple[int, ...] = (0,), rank: int = 0) -> None:
+        self.ranks, self.rank = ranks, rank  # as the whole job numbers them
+        self.size, self.position = len(ranks), ranks.index(rank)
 
     @property
     def leads(self) -> bool:
-        return self.rank == 0
+        return self.position == 0
+
+    @property
+    def broken(self) -> bool:
+        """Whether contact is lost, so that no further step can be taken."""
+        return False
+
+    @cached_property
+    def executor(self) -> Executor:
+        """With the default budget. It keeps its buffers from one save or load to the next."""
+        return Executor(Budget.within(cores=self.cores))
+
+    def agree(
+        self,
+        step: str,
+        work: Callable[[], T],
+        merge: Callable[[T, T], T] = first,
+        conclude: Callable[[T], object] = unchanged,
+        *,
+        arriving: bool = False,
+    ) -> Any:
+        """Run ``work`` on each member, merge the results in order, and give all what the leader concludes from them.
+
+        If any of this fails anywhere, all raise ``ReshardError``, and the team can go on. ``arriving`` marks the first
+        step of a call, for which a member that may never come is not waited for as long as one that is at work.
+        """
+        try:
+            return conclude(work())
+        except ReshardError:
+            raise
+        except Exception as error:
+            raise ReshardError(explain(error)) from error
 
     def gather(self, value: T) -> list[T]:
-        """Every worker's value, in rank order. Raises the error of any worker that has failed."""
-        return [value]
+        """A step that gives every member's value, in order."""
+        values: list[T] = self.agree("gather", lambda: [value], operator.add)
+        return values
+
+    def from_neighbours(self, value: T) -> list[T]:
+        """The values of the few members next to this one. Nothing in between may fail, so ``agree`` just before."""
+        return []
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """An error inside stops the others, and leaves only when they have stopped."""
+        """For work between steps: an error inside becomes the outcome of whichever step the others come to next."""
         yield
+
+    def watch(self) -> Advance | None:
+        """For a long run before a step ends: stops it early if another member has failed."""
+        return None
 
     @contextmanager
     def tracking(self, progress: Progress | None, done: int, total: int) -> Iterator[Advance]:
-        """Sums up the workers' progress for the leader's ``progress``."""
+        """Like ``watch``, and sums up the members' bytes for the leader's ``progress``."""
         lock = threading.Lock()
 
         def advance(nbytes: int) -> None:
@@ -51,7 +113,7 @@ class Team:
         yield advance
 
     def leave(self) -> None:
-        """Called once, when the results have been shown."""
+        """Wait until the leader has shown the results: a launcher ends all as soon as one exits with an error."""
 
 
-current_team: ContextVar[Team] = ContextVar("team", default=Team())  # noqa: B039 (a lone Team has no state)
+current_team: ContextVar[Team] = ContextVar("team", default=Team())  # noqa: B039 (no operation changes it)

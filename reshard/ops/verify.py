@@ -88,8 +88,10 @@ def verify(
     mismatches: list[ChecksumError] = []
     executor = Executor(Budget.within(max_memory, team.cores), Ledger(mismatches.append))
     try:
-        stored = open_source(path, reading)
-        checkpoint = apply_changes(apply_filters(stored, reading), reading, stored)
+        with team.failing_together():  # one worker may miss a file that the others see
+            stored = open_source(path, reading)
+            checkpoint = apply_changes(apply_filters(stored, reading), reading, stored)
+            team.gather(None)
     except DamagedError as error:
         return Verification([Damage(None, None, error.file, str(error))])
 

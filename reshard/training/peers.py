@@ -13,24 +13,30 @@ import torch
 from reshard.checkpoint.pieces import Data, stored
 from reshard.checkpoint.tensor import Tensor, TiledTensor
 from reshard.errors import ReshardError
+from reshard.ops.gloo_team import GlooTeam
+from reshard.ops.links import Links, Tag
+from reshard.ops.team import Team
 from reshard.sharding.specs import ShardingSpec
 from reshard.sharding.tiling import Tiling
 from reshard.storage.blob import Blob, Bytes, Extent
 from reshard.training.memory import TileKey
 from reshard.training.plan import Plan
-from reshard.training.team import RankTeam
 
-_REQUEST, _REPLY = 1, 2  # tags
 _STOP = -1
 
 
 class Peers:
     """``blobs`` has the tiles that this rank can give."""
 
-    def __init__(self, team: RankTeam, plan: Plan, blobs: Mapping[TileKey, Blob]) -> None:
+    def __init__(self, team: Team, plan: Plan, blobs: Mapping[TileKey, Blob]) -> None:
         self.team, self.plan, self.blobs = team, plan, blobs
         self._locks: dict[int, threading.Lock] = {}
         self._error: Exception | None = None
+
+    @property
+    def _links(self) -> Links:
+        assert isinstance(self.team, GlooTeam)  # a team of one has all the tiles
+        return self.team.links
 
     @cached_property
     def _positions(self) -> dict[int, int]:
@@ -44,8 +50,8 @@ class Peers:
     def fetch(self, rank: int, tile: TileKey, offset: int, out: Bytes) -> None:
         position = self._positions[rank]
         with self._locks.setdefault(position, threading.Lock()):  # replies carry no sign of whose they are
-            self.team.send(position, self._request(*tile, offset, len(out)), _REQUEST)
-            self.team.receive(position, torch.from_numpy(out), _REPLY)
+            self._links.send(position, self._request(*tile, offset, len(out)), Tag.TILE_REQUEST)
+            self._links.receive(position, torch.from_numpy(out), Tag.TILE)
 
     def _request(self, tensor: int, tile: int = 0, offset: int = 0, size: int = 0) -> torch.Tensor:
         return torch.tensor([self.team.position, tensor, tile, offset, size], device="cpu")
@@ -54,7 +60,7 @@ class Peers:
         request, buffer = self._request(_STOP), np.empty(0, np.uint8)
         with suppress(ReshardError):  # contact is lost, which the main thread finds out too
             while True:
-                self.team.receive(None, request, _REQUEST)
+                self._links.receive(None, request, Tag.TILE_REQUEST)
                 position, tensor, tile, offset, size = request.tolist()
                 if tensor == _STOP:
                     return
@@ -63,7 +69,7 @@ class Peers:
                     self.blobs[tensor, tile].read_into(offset, buffer[:size])
                 except Exception as error:  # answer all the same, or the other rank would wait for ever
                     self._error = error
-                self.team.send(position, torch.from_numpy(buffer[:size]), _REPLY)
+                self._links.send(position, torch.from_numpy(buffer[:size]), Tag.TILE)
 
     @contextmanager
     def serving(self) -> Iterator[None]:
@@ -78,7 +84,7 @@ class Peers:
             yield
         finally:
             if not team.broken:  # a rank cannot send to itself, so each stops the next one's server
-                team.send((team.position + 1) % team.size, self._request(_STOP), _REQUEST)
+                self._links.send((team.position + 1) % team.size, self._request(_STOP), Tag.TILE_REQUEST)
                 server.join()
         team.agree("check what was sent", self._raise_error)
 

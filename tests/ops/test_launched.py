@@ -95,7 +95,7 @@ def test_torchruns_restart_finishes_after_a_worker_is_killed(folder):
 def test_another_number_of_workers_resumes(folder, monkeypatch):
     (folder / "doomed-2").touch()
     [(_, error, status), *_] = srun(folder, 3, "convert", "in.pt", "out.safetensors")
-    assert (status, "A worker was lost" in error, "--resume" in error) == (2, True, True)
+    assert (status, "Worker 0 lost contact" in error, "--resume" in error) == (2, True, True)
     assert parcels_done(folder)[:2] == [8, 8]
     monkeypatch.setattr(parcels, "MIN_PARCEL_BYTES", PARCEL)
     assert reshard.convert(folder / "in.pt", folder / "out.safetensors", resume=True).bytes_resumed >= 20 * PARCEL
@@ -112,6 +112,18 @@ def test_a_checksum_that_spans_workers_is_checked(folder):
     assert not list(folder.glob("*out.zarr*"))
     [(out, _, status), _] = srun(folder, 2, "verify", "in.pt", "--json")
     assert (status, [damage["name"] for damage in json.loads(out)["damage"]]) == (1, ["0.o_proj.weight"])
+
+
+def test_a_file_that_only_one_worker_finds_damaged_is_reported(folder):
+    data = (folder / "in.pt").read_bytes()
+    (folder / "copy-0.pt").write_bytes(data)
+    (folder / "copy-1.pt").write_bytes(data[:100])
+    own_copy = "import os, sys; sys.argv.append('copy-%s.pt' % os.environ['SLURM_PROCID'])"
+    (folder / "worker.py").write_text(own_copy + WORKER)
+    (out, _, status), (_, _, other_status) = srun(folder, 2, "verify", "--json")
+    [damage] = json.loads(out)["damage"]
+    assert (status, other_status, damage["file"]) == (1, 1, "copy-1.pt")
+    assert damage["message"].startswith("On worker 1")
 
 
 def test_diff_adds_up_what_the_workers_find(folder):

@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import reshard
-from reshard.training import team
+from reshard.ops import gloo_team
 from tests.support.ranks import run_ranks
 from tests.support.tensors import assert_same_tensors
 from tests.support.training import Job, error_of
@@ -153,7 +153,7 @@ def test_taking_the_first_ranks_values_is_a_choice(faults):
 
 
 def stop_early(folder):
-    team._POLL_SECONDS, pwrite, calls = 0, os.pwrite, []
+    gloo_team._WATCH_SECONDS, pwrite, calls = 0, os.pwrite, []
 
     def slow(*arguments):
         calls.append(time.sleep(0.2))
