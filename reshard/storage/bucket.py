@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from datetime import timedelta
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import obstore
@@ -23,8 +23,14 @@ from reshard.storage.folder import Folder
 T = TypeVar("T")
 
 UNFINISHED = "_reshard_unfinished"  # a folder that is in a checkpoint only until its upload is complete
+LEASE = f"{UNFINISHED}/lease"
 _RETRIES = 10
 _CUT_RETRIES = 6
+
+
+class Status(NamedTuple):
+    size: int
+    etag: str | None
 
 
 class Bucket:
@@ -67,15 +73,15 @@ class Bucket:
             step = "Check the bucket's name, and the credentials, region and endpoint in the environment."
             raise ReshardError(f"Cannot {verb} {name}: {_reason(error)}. {step}") from None
 
-    def head(self, path: str) -> tuple[int, str | None] | None:
-        """An object's size and ETag; None if there is none."""
+    def head(self, path: str) -> Status | None:
+        """None if there is no such object."""
 
-        def request() -> tuple[int, str | None] | None:
+        def request() -> Status | None:
             try:
                 found = obstore.head(self.store, path)
             except FileNotFoundError:
                 return None
-            return found["size"], found["e_tag"]
+            return Status(found["size"], found["e_tag"])
 
         return self.ask("read", path, request)
 
@@ -86,7 +92,7 @@ class Bucket:
     def get(self, path: str) -> bytes:
         return self.ask("read", path, lambda: bytes(obstore.get(self.store, path).bytes()))
 
-    def put(self, path: str, data: bytes | bytearray) -> None:
+    def put(self, path: str, data: bytes) -> None:
         self.ask("write", path, lambda: obstore.put(self.store, path, data, use_multipart=False))
 
     def delete(self, paths: list[str]) -> None:
@@ -102,11 +108,11 @@ def _reason(error: Exception) -> str:
 class BucketFile(Blob):
     remote = True
 
-    def __init__(self, bucket: Bucket, path: str, status: tuple[int, str | None] | None = None) -> None:
+    def __init__(self, bucket: Bucket, path: str, status: Status | None = None) -> None:
         self.name = bucket.name(path)
         self._bucket, self._path, self._status = bucket, path, status
 
-    def _stat(self) -> tuple[int, str | None]:
+    def _stat(self) -> Status:
         self._status = self._status or self._bucket.head(self._path)
         if self._status is None:
             raise damaged(self.name, "is missing")
@@ -114,11 +120,11 @@ class BucketFile(Blob):
 
     @property
     def size(self) -> int:
-        return self._stat()[0]
+        return self._stat().size
 
     @property
     def version(self) -> str:
-        return f"{self.size}:{self._stat()[1]}"
+        return f"{self.size}:{self._stat().etag}"
 
     def read_into(self, offset: int, out: Bytes) -> None:
         self.require(offset, len(out))
@@ -130,7 +136,7 @@ class BucketFile(Blob):
 
     def _fetch(self, offset: int, size: int) -> Bytes:
         options: Any = {"range": (offset, offset + size)}
-        if tag := self._stat()[1]:
+        if tag := self._stat().etag:
             options["if_match"] = tag
         return np.frombuffer(memoryview(obstore.get(self._bucket.store, self._path, options=options).bytes()), np.uint8)
 
@@ -145,13 +151,13 @@ class BucketFolder(Folder):
         return "/".join(part for part in (*self.prefix.split("/"), *key.split("/")) if part not in ("", "."))
 
     @cached_property
-    def _listing(self) -> tuple[dict[str, tuple[int, str | None]], list[str]]:
+    def _listing(self) -> tuple[dict[str, Status], dict[str, None]]:
         store, prefix = self.bucket.store, self.prefix
         found = self.bucket.ask("list", prefix, lambda: obstore.list_with_delimiter(store, prefix or None))
         # Some tools mark a folder with an empty object of the folder's own name.
         objects = sorted((o["path"], o["size"], o["e_tag"]) for o in found["objects"] if o["path"] != prefix)
-        files = {path.rpartition("/")[2]: (size, tag) for path, size, tag in objects}
-        return files, sorted(path.rstrip("/").rpartition("/")[2] for path in found["common_prefixes"])
+        files = {path.rpartition("/")[2]: Status(size, tag) for path, size, tag in objects}
+        return files, dict.fromkeys(sorted(path.rstrip("/").rpartition("/")[2] for path in found["common_prefixes"]))
 
     @property
     def files(self) -> Collection[str]:
@@ -159,11 +165,11 @@ class BucketFolder(Folder):
 
     @property
     def folders(self) -> Collection[str]:
-        return self._listing[1]
+        return self._listing[1].keys()
 
     @property
     def unfinished(self) -> bool:
-        return UNFINISHED in self.folders and "lease" in self.folder(UNFINISHED).files
+        return UNFINISHED in self.folders and self.bucket.head(self.path(LEASE)) is not None
 
     @property
     def parent(self) -> BucketFolder:

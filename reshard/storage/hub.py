@@ -63,17 +63,20 @@ class HubFolder(Folder):
         self._blobs: dict[str, HubFile] = {}
 
     @cached_property
-    def _kinds(self) -> dict[str, str]:
+    def _listing(self) -> tuple[dict[str, None], dict[str, None]]:
         with _asking(str(self)):
-            return dict(sorted((entry["name"].rpartition("/")[2], entry["type"]) for entry in self._hub.ls(self._path)))
+            found = sorted((e["name"].rpartition("/")[2], e["type"] == "file") for e in self._hub.ls(self._path))
+        return {name: None for name, is_file in found if is_file}, {
+            name: None for name, is_file in found if not is_file
+        }
 
     @property
     def files(self) -> Collection[str]:
-        return [name for name, kind in self._kinds.items() if kind == "file"]
+        return self._listing[0].keys()
 
     @property
     def folders(self) -> Collection[str]:
-        return [name for name, kind in self._kinds.items() if kind != "file"]
+        return self._listing[1].keys()
 
     @property
     def parent(self) -> HubFolder:

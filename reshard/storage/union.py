@@ -27,6 +27,10 @@ class UnionFolder(Folder):
         return dict.fromkeys(sorted(name for part in self.parts for name in part.folders)).keys()
 
     @property
+    def unfinished(self) -> bool:
+        return any(part.unfinished for part in self.parts)
+
+    @property
     def parent(self) -> UnionFolder:
         return UnionFolder([part.parent for part in self.parts])
 

@@ -13,29 +13,25 @@ a lease in the folder tells readers that it is unfinished, and other writers tha
 from __future__ import annotations
 
 import contextlib
-import json
 import threading
-import time
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
 
 import obstore
 
 from reshard.errors import ConnectionLostError, ReshardError
 from reshard.sharding.box import ceil_div
 from reshard.storage.blob import Bytes
-from reshard.storage.bucket import UNFINISHED, Bucket, BucketFolder, bucket_folder
+from reshard.storage.bucket import UNFINISHED, Bucket, bucket_folder
 from reshard.storage.folder import Staging, Target, already_exists, resumes, worth_resuming
+from reshard.storage.lease import Lease
 from reshard.text import format_size
 
-LEASE_SECONDS = 12.0
 MIN_PART_BYTES = 5 << 20  # S3's limits
 _MAX_PARTS = 10_000
 _MAX_PARTS_IN_FLIGHT = 8
-_LEASE = f"{UNFINISHED}/lease"
 _NOTES = f"{UNFINISHED}/notes"
 
 
@@ -82,7 +78,7 @@ class _Upload:
             self._bucket.ask_once("write", self._path, self._writer.close)
         except ConnectionLostError:  # perhaps only the reply was lost
             now = self._bucket.head(self._path)
-            if now is None or now == earlier or now[0] != self._size:
+            if now is None or now == earlier or now.size != self._size:
                 raise
 
 
@@ -139,84 +135,17 @@ class BucketWriter(Staging):
         self.drop_unfinished()
 
 
-class _Lease:
-    """A lock that lapses when its holder dies. Holders are told apart by waiting, as machines' clocks differ."""
-
-    def __init__(self, folder: BucketFolder, token: str, plan: str | None) -> None:
-        self._folder, self._path = folder, folder.path(_LEASE)
-        self._content: dict[str, Any] = {"token": token, "plan": plan, "beat": 0, "released": False}
-        self._renewed = 0.0
-        self._stop = threading.Event()
-        self._beating = threading.Thread(target=self._beat, daemon=True)
-
-    def read(self) -> dict[str, Any] | None:
-        bucket = self._folder.bucket
-        return json.loads(bucket.get(self._path)) if bucket.head(self._path) else None
-
-    def _taken(self) -> ReshardError:
-        return ReshardError(f"Another process is writing {self._folder}. Wait for it, or choose another target.")
-
-    def await_lapse(self) -> dict[str, Any] | None:
-        """What the last holder left, once it is sure to be gone."""
-        earlier, deadline = self.read(), time.monotonic() + LEASE_SECONDS
-        while earlier and not earlier["released"] and time.monotonic() < deadline:
-            time.sleep(LEASE_SECONDS / 12)
-            if self.read() != earlier:
-                raise self._taken()
-        return earlier
-
-    def take(self, *, first: bool) -> None:
-        bucket, data = self._folder.bucket, json.dumps(self._content).encode()
-
-        def create() -> None:
-            try:
-                obstore.put(bucket.store, self._path, data, mode="create" if first else "overwrite")
-            except obstore.exceptions.AlreadyExistsError:
-                self.check()  # a retried request meets its own first attempt
-
-        bucket.ask("write", self._path, create)
-        self._renewed = time.time()
-        self._beating.start()
-
-    def check(self) -> None:
-        if (self.read() or {}).get("token") != self._content["token"]:
-            raise self._taken()
-
-    def _renew(self, **changes: object) -> None:
-        with contextlib.suppress(ReshardError):  # a lost lease is noticed before the commit
-            self.check()
-            self._content |= changes
-            self._folder.bucket.put(self._path, json.dumps(self._content).encode())
-            self._renewed = time.time()
-
-    def confirm(self) -> None:
-        """After a stall or a suspend, another writer may have taken over, whose objects we must not replace."""
-        if time.time() - self._renewed > LEASE_SECONDS / 2:
-            self.check()
-
-    def _beat(self) -> None:
-        while not self._stop.wait(LEASE_SECONDS / 4):
-            self._renew(beat=self._content["beat"] + 1)
-
-    def stop(self) -> None:
-        self._stop.set()
-        self._beating.join()
-
-    def release(self) -> None:
-        self._renew(released=True)
-
-
 class BucketStaging(BucketWriter):
     """Begins a folder, holds its lease, and commits it."""
 
     def __init__(self, target: BucketTarget, plan: str | None, resume: bool) -> None:
         super().__init__(target, uuid.uuid4().hex)
-        self._lease, self._resumable, self._committed = _Lease(self._folder, self.token, plan), plan is not None, False
+        self._lease, self._resumable, self._committed = Lease(self._folder, self.token, plan), plan is not None, False
         self._last_document: tuple[str, bytes] | None = None
         earlier = self._lease.await_lapse()
         if earlier is None and self._paths():
             raise already_exists(target)
-        resumed = earlier is not None and resumes(target, f"{target} unfinished", earlier["plan"], plan, resume)
+        resumed = earlier is not None and resumes(target, f"{target} unfinished", earlier.plan, plan, resume)
         if earlier is not None and not resumed:
             self._bucket.delete(self._paths())
         self._lease.take(first=earlier is None)
@@ -224,16 +153,16 @@ class BucketStaging(BucketWriter):
             self.earlier_notes = [self._bucket.get(path) for path in self._paths(_NOTES)]
 
     def _paths(self, key: str = "") -> list[str]:
-        lease = self._folder.path(_LEASE)
-        return [path for path in self._bucket.paths_under(self._folder.path(key)) if path != lease]
+        """All but the lease, which must be the last to go."""
+        return [path for path in self._bucket.paths_under(self._folder.path(key)) if path != self._lease.path]
 
     def write(self, key: str, offset: int, data: Bytes | bytes) -> None:
-        self._lease.confirm()
+        self._lease.check_if_stale()
         super().write(key, offset, data)
 
     def put(self, key: str, data: bytes) -> None:
         """Each file waits for the next, so that the last one waits for the commit."""
-        self._lease.confirm()
+        self._lease.check_if_stale()
         held, self._last_document = self._last_document, (key, data)
         if held:
             super().put(*held)
@@ -245,7 +174,7 @@ class BucketStaging(BucketWriter):
             super().put(*self._last_document)
         self._lease.stop()
         self._bucket.delete(self._paths(_NOTES))
-        self._bucket.delete([self._folder.path(_LEASE)])
+        self._lease.delete()
         self._committed = True
 
     def close(self, error: BaseException | None) -> None:
@@ -260,7 +189,7 @@ class BucketStaging(BucketWriter):
                 self._lease.release()
             else:
                 self._bucket.delete(self._paths())
-                self._bucket.delete([self._folder.path(_LEASE)])
+                self._lease.delete()
 
 
 @dataclass

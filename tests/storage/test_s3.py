@@ -15,7 +15,7 @@ from safetensors.torch import load, save_file
 
 import reshard
 from reshard.engine import parcels
-from reshard.storage import upload
+from reshard.storage import lease, upload
 from tests.support import s3
 from tests.support.corpus import checkpoint_of, expected_tensors
 from tests.support.ranks import run_ranks
@@ -157,7 +157,7 @@ def test_503s_and_cut_connections_are_retried(seed, store, large):
 @pytest.mark.parametrize("options", [{"to": "zarr"}, {"to": "hf"}, {"to": "safetensors"}], ids=str)
 def test_an_interrupted_upload_never_opens_and_resumes(options, store, tmp_path, monkeypatch):
     monkeypatch.setattr(parcels, "MIN_PARCEL_BYTES", 16)
-    monkeypatch.setattr(upload, "LEASE_SECONDS", 0.05)
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 0.05)
     tensors = {"a": torch.arange(8.0), "b": torch.arange(6.0)}
     save_file(tensors, tmp_path / "in.safetensors")
     for allowed in itertools.count():
@@ -197,7 +197,7 @@ def test_resume_keeps_finished_objects(store, large, monkeypatch):
 
 
 def test_two_uploads_to_one_target_cannot_mix(store, monkeypatch):
-    monkeypatch.setattr(upload, "LEASE_SECONDS", 3)
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 3)
     tried = threading.Event()
 
     def second_upload(done, total):
@@ -242,3 +242,25 @@ def save_then_load(environment, url):
 
 def test_save_and_load_from_ranks(store):
     assert run_ranks(2, save_then_load, s3.environment(store.proxy.port), store.url("step_7")) == [(7, True)] * 2
+
+
+def test_any_tensor_name_makes_a_key_that_a_copy_on_a_disk_has_too(store, tmp_path):
+    names = ["a/b", "100%", "x[0]", "why?", "a b#c", "größe", "a+b", "..", "__x", "a\\b", "{k}", "~*"]
+    tensors = {name: torch.tensor([float(number)]) for number, name in enumerate(names)}
+    save_file(tensors, tmp_path / "in.safetensors")
+    reshard.convert(tmp_path / "in.safetensors", store.url("a b%20[1].zarr"))
+    assert_same_tensors(reshard.open(store.url("a b%20[1].zarr")), tensors)
+    assert_same_tensors(reshard.open(store.download(tmp_path / "copy") / "a b%20[1].zarr"), tensors)
+
+
+def test_an_unfinished_upload_is_refused_as_one_of_several_folders(store):
+    first, second = (store.upload(checkpoint_of("dcp-hsdp"), name) for name in ("first", "second"))
+    obstore.put(store.client, f"{store.prefix}/second/_reshard_unfinished/lease", b"{}")
+    with pytest.raises(reshard.ReshardError, match="unfinished"):
+        reshard.open(first, also=second)
+
+
+def test_a_lease_that_cannot_be_read_is_refused(store, large):
+    obstore.put(store.client, f"{store.prefix}/out.zarr/_reshard_unfinished/lease", b"{}")
+    with pytest.raises(reshard.ReshardError, match="no lease that reshard knows"):
+        reshard.convert(large, store.url("out.zarr"))

@@ -1,0 +1,105 @@
+"""The lock on a folder in an object store. It lapses when its holder dies.
+
+Machines' clocks differ, so a lease bears no time. Its holder keeps rewriting it, and a rival waits to see it change.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from contextlib import suppress
+
+import msgspec
+import obstore
+
+from reshard.errors import ReshardError
+from reshard.storage.bucket import LEASE, BucketFolder
+
+LEASE_SECONDS = 12.0
+
+
+class Holder(msgspec.Struct):
+    """What a lease says."""
+
+    token: str
+    plan: str | None
+    beat: int = 0
+    released: bool = False
+
+
+class Lease:
+    def __init__(self, folder: BucketFolder, token: str, plan: str | None) -> None:
+        self.path = folder.path(LEASE)
+        self._folder, self._bucket, self._holder = folder, folder.bucket, Holder(token, plan)
+        self._renewed = 0.0
+        self._stop = threading.Event()
+        self._beating = threading.Thread(target=self._beat, daemon=True)
+
+    def _read(self) -> Holder | None:
+        try:
+            return (
+                msgspec.json.decode(self._bucket.get(self.path), type=Holder) if self._bucket.head(self.path) else None
+            )
+        except msgspec.DecodeError:
+            raise ReshardError(
+                f"{self._bucket.name(self.path)} is no lease that reshard knows. Delete {self._folder} if nothing "
+                "writes to it, or choose another target."
+            ) from None
+
+    def _taken(self) -> ReshardError:
+        return ReshardError(f"Another process is writing {self._folder}. Wait for it, or choose another target.")
+
+    def await_lapse(self) -> Holder | None:
+        """The last holder, once it is sure to be gone."""
+        earlier, deadline = self._read(), time.monotonic() + LEASE_SECONDS
+        while earlier and not earlier.released and time.monotonic() < deadline:
+            time.sleep(LEASE_SECONDS / 12)
+            if self._read() != earlier:
+                raise self._taken()
+        return earlier
+
+    def take(self, *, first: bool) -> None:
+        data = msgspec.json.encode(self._holder)
+
+        def create() -> None:
+            try:
+                obstore.put(self._bucket.store, self.path, data, mode="create" if first else "overwrite")
+            except obstore.exceptions.AlreadyExistsError:
+                self.check()  # a retried request meets its own first attempt
+
+        self._bucket.ask("write", self.path, create)
+        self._renewed = time.time()
+        self._beating.start()
+
+    def check(self) -> None:
+        if (holder := self._read()) is None or holder.token != self._holder.token:
+            raise self._taken()
+
+    def check_if_stale(self) -> None:
+        """After a stall or a suspend, another writer may have taken over, whose objects we must not replace."""
+        if time.time() - self._renewed > LEASE_SECONDS / 2:
+            self.check()
+
+    def _beat(self) -> None:
+        while not self._stop.wait(LEASE_SECONDS / 4):
+            self._holder.beat += 1
+            self._renew()
+
+    def _renew(self) -> None:
+        with suppress(ReshardError):  # a lost lease is noticed before the commit
+            self.check()
+            self._bucket.put(self.path, msgspec.json.encode(self._holder))
+            self._renewed = time.time()
+
+    def stop(self) -> None:
+        """Stop renewing it."""
+        self._stop.set()
+        self._beating.join()
+
+    def release(self) -> None:
+        """Leave it in place, as the folder is unfinished, but spare the next writer the wait."""
+        self._holder.released = True
+        self._renew()
+
+    def delete(self) -> None:
+        self._bucket.delete([self.path])
