@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from reshard.checkpoint.objects import RankValues, decode, encode
 from reshard.checkpoint.paths import EntryPath, flat_name
@@ -16,6 +15,8 @@ from reshard.training.per_rank import PerRank
 from reshard.training.state import State, is_stateful
 from reshard.training.values import stored_value
 
+Kind = Literal["shared", "per rank", "members"]  # members: a list to which each pipeline stage adds its parameters
+
 
 class Value(NamedTuple):
     """An object entry, in a form that later changes to the state do not reach."""
@@ -23,7 +24,7 @@ class Value(NamedTuple):
     path: EntryPath
     rank: int
     forms: list[Any]  # one; or, if each rank has its own, one for each
-    kind: str  # "shared", "per rank", or "members": a list to which each pipeline stage adds its parameters
+    kind: Kind
 
     def decoded(self) -> object:
         return RankValues(tuple(map(decode, self.forms))) if self.kind == "per rank" else decode(self.forms[0])
@@ -32,19 +33,19 @@ class Value(NamedTuple):
 Values = dict[str, Value]
 
 
-@dataclass
 class Contents:
     """One rank's entries."""
 
-    describer: Describer
-    tensors: dict[str, LiveTensor] = field(default_factory=dict)
-    paths: dict[str, EntryPath] = field(default_factory=dict)
-    values: Values = field(default_factory=dict)
-    first_copies: set[str] = field(default_factory=set)  # tensors that may differ between ranks
+    def __init__(self, rank: int) -> None:
+        self._rank, self.describer = rank, Describer(rank)
+        self.tensors: dict[str, LiveTensor] = {}
+        self.paths: dict[str, EntryPath] = {}
+        self.values: Values = {}
+        self.first_copies: set[str] = set()  # tensors that may differ between ranks
 
-    def add_value(self, name: str, path: EntryPath, rank: int, value: object, kind: str = "shared") -> None:
+    def add_value(self, name: str, path: EntryPath, value: object, kind: Kind = "shared") -> None:
         try:
-            self.values[name] = Value(path, rank, [encode(stored_value(name, value))], kind)
+            self.values[name] = Value(path, self._rank, [encode(stored_value(name, value))], kind)
         except InvalidError as error:
             raise ReshardError(f"Cannot save the entry {name!r}. {error} Leave it out.") from None
 
@@ -56,17 +57,17 @@ def contents_of(state: State, rank: int) -> Contents:
         state.add(path, named)
         groups = range(len(named["param_groups"]))
         members |= {flat_name((*path, "param_groups", group, key)) for group in groups for key in MEMBERS}
-    contents = Contents(Describer(rank))
+    contents = Contents(rank)
     contents.first_copies.update(name for module in state.modules for name in module.broadcast_buffers())
     for name, (path, value, _, _) in state.entries.items():
         if is_tensor(value):
             contents.tensors[name], contents.paths[name] = contents.describer.describe(name, value), path
         elif isinstance(value, PerRank):
             own = value.value.state_dict() if is_stateful(value.value) else value.value
-            contents.add_value(name, path, rank, own, "per rank")
+            contents.add_value(name, path, own, "per rank")
         else:
             by_name = name in members and all(isinstance(member, str) for member in value)
-            contents.add_value(name, path, rank, value, "members" if by_name else "shared")
+            contents.add_value(name, path, value, "members" if by_name else "shared")
     return contents
 
 

@@ -5,11 +5,14 @@ from __future__ import annotations
 import io
 import os
 import re
+import threading
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import count
 from typing import Any, Literal, TypeVar, Unpack
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -43,6 +46,10 @@ from reshard.transforms.views import crop
 
 T = TypeVar("T")
 _GROUP_SETTING = re.compile(r"(.*?)param_groups\.\d+\.\w+")
+
+# Saves may overlap, but a team takes one at a time. So torch's coordinating rank gives each a lane that is free.
+_lanes: WeakValueDictionary[int, StorageWriter] = WeakValueDictionary()
+_lanes_lock = threading.Lock()
 
 
 def _done(value: T) -> Future[T]:
@@ -111,13 +118,15 @@ class StorageWriter(dcp.StorageWriter):
     def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
         if any(plan.storage_data is None or not getattr(plan, "usable", True) for plan in plans):
             raise ReshardError("reshard keeps its own plan between saves. Leave out enable_plan_caching=True.")
-        team = tuple(plan.storage_data for plan in plans), uuid.uuid4().hex
+        with _lanes_lock:
+            self._lane = next(lane for lane in count() if _lanes.setdefault(lane, self) is self)
+        team = tuple(plan.storage_data for plan in plans), f"dcp/{own_rank()}/{self._lane}", uuid.uuid4().hex
         return [replace(plan, storage_data=team) for plan in plans]
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
         """Writes and commits: only here can all ranks clear up after a failure on one."""
-        ranks, name = plan.storage_data
-        saving = Saving(team_of_ranks(ranks, "dcp", lambda: name), self.checkpoint_id, overwrite=self._overwrite)
+        ranks, lane, name = plan.storage_data
+        saving = Saving(team_of_ranks(ranks, lane, lambda: name), self.checkpoint_id, overwrite=self._overwrite)
         saving.prepare(lambda: self._describe(plan, planner), snapshot=False)
         saving.write()
         return _done([WriteResult(item.index, item.tensor_storage_size() or 0, None) for item in plan.items])
@@ -125,12 +134,12 @@ class StorageWriter(dcp.StorageWriter):
     def _describe(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> tuple[Contents, Output]:
         _check_planned(planner, "reshard.save")
         paths = plan.planner_data if isinstance(plan.planner_data, Mapping) else {}
-        contents, shapes, shards = Contents(Describer(own_rank())), {}, dict[str, list[LocalShard]]()
+        contents, shapes, shards = Contents(own_rank()), {}, dict[str, list[LocalShard]]()
         for item in self._held:
             name, data = item.index.fqn, planner.resolve_data(item)
             path = tuple(paths.get(name, (name,)))
             if isinstance(data, io.BytesIO):  # just pickled by this process, so safe
-                contents.add_value(name, path, own_rank(), torch.load(io.BytesIO(data.getvalue()), weights_only=False))
+                contents.add_value(name, path, torch.load(io.BytesIO(data.getvalue()), weights_only=False))
                 continue
             assert item.tensor_data is not None
             contents.paths[name], shapes[name], chunk = path, tuple(item.tensor_data.size), item.tensor_data.chunk
@@ -144,19 +153,18 @@ class StorageWriter(dcp.StorageWriter):
         return contents, Output.of(self.checkpoint_id, None, {"replicas": self._replicas})
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
-        pass
+        with _lanes_lock:
+            _lanes.pop(self._lane, None)
 
 
 class StorageReader(dcp.StorageReader):
     """``dcp.load(state_dict, storage_reader=StorageReader(path))`` reads any format, with the reading options."""
 
     def __init__(self, path: PathLike, *, allow_pickle: bool = False, **reading: Unpack[Reading]) -> None:
-        self._allow_pickle, self._reading = allow_pickle, reading
-        self.reset(path)
+        self.checkpoint_id, self._allow_pickle, self._reading = path, allow_pickle, reading
 
     def reset(self, checkpoint_id: PathLike | None = None) -> None:
-        if checkpoint_id:
-            self.checkpoint_id = checkpoint_id
+        self.checkpoint_id = checkpoint_id or self.checkpoint_id
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:

@@ -144,3 +144,33 @@ def test_async_save_keeps_the_moment_of_its_call_while_training_goes_on(run, tmp
         checkpoint = reshard.open(tmp_path / f"step_{step}")
         assert_same_tensors(checkpoint, tensors)
         assert checkpoint.objects["step"] == checkpoint.objects["scheduler.last_epoch"] == step
+
+
+def overlap_plug_in_saves(folder):
+    """The second save begins while the first is held in the middle of its writing."""
+    begun, release, write = threading.Event(), threading.Event(), LocalWriter.write
+
+    def held(writer, *arguments):
+        if writer.target.name == "first":
+            begun.set()
+            release.wait()
+        write(writer, *arguments)
+
+    def state(value):
+        return {f"w{i}": torch.full((3,), value + i) for i in range(4)}
+
+    LocalWriter.write = held
+    first = dcp.async_save(
+        state(10), storage_writer=reshard.StorageWriter(folder / "first"), process_group=dist.new_group()
+    )
+    begun.wait()
+    threading.Timer(0.5 * dist.get_rank(), release.set).start()  # the ranks need not finish in one order
+    dcp.save(state(20), storage_writer=reshard.StorageWriter(folder / "second"))
+    first.result()
+    return state(10), state(20)
+
+
+def test_saves_through_the_plug_in_may_overlap(tmp_path):
+    first, second = run_ranks(2, overlap_plug_in_saves, tmp_path, timeout=60)[0]
+    assert_same_tensors(reshard.open(tmp_path / "first"), first)
+    assert_same_tensors(reshard.open(tmp_path / "second"), second)
