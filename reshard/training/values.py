@@ -72,4 +72,10 @@ def live_value(name: str, value: object, *, allow_pickle: bool) -> Any:
             f"The entry {name!r} is a pickle that holds a {value.type_name}, and unpickling can run any code. "
             "Leave it out of the state or, if you trust the checkpoint, pass allow_pickle=True."
         )
-    return torch.load(io.BytesIO(value.archive), map_location="cpu", weights_only=False)
+    try:
+        return torch.load(io.BytesIO(value.archive), map_location="cpu", weights_only=False)
+    except Exception as error:  # unpickling runs the class's own code
+        raise ReshardError(
+            f"Cannot unpickle the entry {name!r}, which holds a {value.type_name} ({error!r}). "
+            "Make that class importable, or leave the entry out of the state."
+        ) from error
