@@ -46,30 +46,43 @@ class DTensorForm:
 
     @property
     def mesh_names(self) -> tuple[str, ...]:
-        mesh = self.mesh_fields
-        return tuple(mesh.get("mesh_dim_names") or mesh.get("_mesh_dim_names") or ())
+        return _mesh_names(self.mesh_fields)
 
 
 class SavedDTensor(ShardedTensor):
     form: DTensorForm
 
 
+class _Wrapper(NamedTuple):
+    """A pickled tensor subclass, which holds other tensors in its state."""
+
+    kind: Global
+    shape: Shape
+    dtype: str | None
+    state: Any
+
+
+def _wrapper(name: str, part: Held) -> _Wrapper:
+    if (found := wrapper_subclass(part.node)) is None:
+        raise _disagreement(name, "its kind, shape or dtype")
+    _, (kind, dtype, shape, *_), state = found
+    return _Wrapper(kind, as_shape(shape), global_name(dtype), state)
+
+
 def united_tensor(name: str, parts: Sequence[Held]) -> ShardedTensor:
     """Call it in ``parsing``. Raises ``DamagedError`` if the parts do not fit, ``InvalidError`` for an unknown kind."""
-    wrappers = [wrapper_subclass(part.node) for part in parts]
-    described = {w and (w[0], as_shape(w[1][2]), global_name(w[1][1])) for w in wrappers}
-    if len(described) != 1 or (description := described.pop()) is None:
+    wrappers = [_wrapper(name, part) for part in parts]
+    if len({(wrapper.kind.name, wrapper.shape, wrapper.dtype) for wrapper in wrappers}) > 1:
         raise _disagreement(name, "its kind, shape or dtype")
-    kind, shape, dtype = description[0], description[1], dtype_named(description[2])
+    kind, shape, dtype = wrappers[0].kind, wrappers[0].shape, dtype_named(wrappers[0].dtype)
     check_shape(name, shape, dtype)
-    states = [wrapper[2] for wrapper in wrappers if wrapper]
-    if kind == "ShardedTensor":
+    states = [wrapper.state for wrapper in wrappers]
+    if kind.name == "ShardedTensor":
         shards = [shard for part in zip(parts, states, strict=True) for shard in _listed_shards(*part, dtype)]
         return ShardedTensor(name, shape, dtype, shards)
     attributes = list(map(state_fields, states))
     tensor = _from_dtensors(name, shape, dtype, parts, attributes)
-    assert wrappers[0] is not None
-    tensor.form = DTensorForm(wrappers[0][1][0], attributes[0]["_spec"])
+    tensor.form = DTensorForm(kind, attributes[0]["_spec"])
     return tensor
 
 
@@ -133,6 +146,10 @@ def _placement(node: Inert) -> Placement:
     raise InvalidError(f"Its placement {node.name} is not supported.")
 
 
+def _mesh_names(mesh: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(mesh.get("mesh_dim_names") or mesh.get("_mesh_dim_names") or ())
+
+
 def _mesh_sizes(mesh: Mapping[str, Any]) -> Shape:
     if (ranks := saved_tensor(mesh.get("mesh"))) is not None:  # up to torch 2.9
         return ranks.shape
@@ -145,12 +162,12 @@ def _cutting(spec: Mapping[str, Any], mesh: Mapping[str, Any]) -> _Cutting:
     sizes = as_shape(_mesh_sizes(mesh))
     if prod(sizes) > _MAX_MESH_SIZE:
         raise ValueError("a mesh has more ranks than any cluster")
-    names = mesh.get("mesh_dim_names") or mesh.get("_mesh_dim_names") or [f"dim_{i}" for i in range(len(sizes))]
+    names = _mesh_names(mesh) or tuple(f"dim_{i}" for i in range(len(sizes)))
     if len(names) != len(sizes) or len(spec["placements"]) != len(sizes) or not all(type(n) is str for n in names):
         raise ValueError("a mesh has not one name and one placement for each dimension")
     order = as_shape([dim for entry in spec.get("shard_order") or () for dim in as_shape(entry.args[1])])
     placements = tuple(map(_placement, spec["placements"]))
-    return _Cutting(tuple(names), sizes, placements, order, spec.get("use_strided_shard_as_shard_order") is not False)
+    return _Cutting(names, sizes, placements, order, spec.get("use_strided_shard_as_shard_order") is not False)
 
 
 @lru_cache(maxsize=256)

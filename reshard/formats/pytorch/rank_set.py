@@ -105,9 +105,9 @@ def _identity(parts: Sequence[Held]) -> tuple[object, ...]:
     for part in parts:
         match wrapper_subclass(part.node):
             case ("DTensor", _, (_, {"_local_tensor": local, "_spec": spec}) | {"_local_tensor": local, "_spec": spec}):
-                identity.append((saved_tensor(local), id(spec)) if is_tensor(local) else part.node)
+                identity.append((saved_tensor(local), spec) if is_tensor(local) else part.node)
             case _:
-                identity.append(id(part.node))
+                identity.append(part.node)  # not its id, which a node of the next kind of file may get again
     return tuple(identity)
 
 
@@ -129,7 +129,7 @@ def _visibly_differ(copies: Sequence[SavedTensor]) -> bool:
     for copy in copies:
         extent = copy.storage.locate()
         if extent.crcs and extent.size == Box.whole(copy.shape).numel * copy.dtype.itemsize and 0 not in copy.strides:
-            checksums.setdefault(copy[3:], set()).add(extent.crcs[0])
+            checksums.setdefault((copy.offset, copy.strides, copy.conj, copy.neg), set()).add(extent.crcs[0])
     return any(len(found) > 1 for found in checksums.values())
 
 

@@ -4,12 +4,15 @@ import json
 
 import pytest
 import torch
+from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import reshard
 from reshard.checkpoint.objects import RankValues
 from tests.support.corpus import checkpoint_of, copy_of, expected_tensors
+from tests.support.ranks import run_ranks
 from tests.support.sharding import as_rank
 from tests.support.tensors import assert_same_tensors, raw
 
@@ -151,3 +154,20 @@ def test_written_files_read_back(case, mesh, tmp_path):
 def test_a_target_needs_a_mesh(tmp_path):
     with pytest.raises(reshard.ReshardError, match="--mesh fsdp=8"):
         reshard.convert(checkpoint_of("dcp-fsdp2"), tmp_path / "out", to="verl")
+
+
+def save_sharded_tensors(folder):
+    for kind, start in (("model", 0), ("optim", 1000)):
+        spec = ChunkShardingSpec(0, ["rank:0/cpu"])
+        torch.save(
+            {f"w{i}": sharded_tensor.full(spec, (2,), start + i) for i in range(200)},
+            folder / f"{kind}_world_size_1_rank_0.pt",
+        )
+
+
+@pytest.mark.filterwarnings("ignore:.*ShardedTensor.*")
+def test_tensors_of_different_files_are_never_taken_for_tied(tmp_path):
+    run_ranks(1, save_sharded_tensors, tmp_path)
+    opened = reshard.open(tmp_path)
+    assert opened.aliases == {}
+    assert [opened[f"optim.w{i}"][0].item() for i in range(200)] == list(range(1000, 1200))
