@@ -10,6 +10,7 @@ from reshard.storage.blob import Extent
 from reshard.storage.folder import Folder
 from reshard.text import format_size
 
+WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 _ASSET = re.compile(
     r"(?!\.).*\.(json|jinja|txt|model(\.v\d+)?|tiktoken|spm|bpe|codes|vocab|py|md)|(LICEN[CS]E|NOTICE)(\W.*)?"
 )

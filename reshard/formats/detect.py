@@ -1,23 +1,44 @@
-"""Finding the checkpoint that a path means, also when it is a folder or two further out."""
+"""Finding the checkpoint that a path means, also when it is a folder or two further out, or a run folder.
+
+A run folder holds checkpoints side by side, each named after its step, like ``step_1000`` or ``checkpoint-1000``.
+"""
 
 import re
+from collections.abc import Iterable
+from typing import NamedTuple, NoReturn
 
 from reshard.errors import DamagedError, ReshardError, warn
+from reshard.formats.assets import WEIGHT_SUFFIXES
 from reshard.formats.base import Format, Source
 from reshard.formats.placeholders import refuse_placeholder
 from reshard.formats.registry import FORMATS
 from reshard.storage.folder import Folder
+from reshard.storage.union import UnionFolder
 from reshard.text import some
 
+NUMBER = re.compile(r"\d+")
 _MAX_DEPTH = 3
 _POINTERS = ("latest", "latest_universal", "latest_checkpointed_iteration.txt")
 _STEP = re.compile(r"(?:(?:global[_-]?)?step|iter(?:ation)?|checkpoint|ckpt|epoch)?[_=-]?(\d+)(?:\.zarr)?")
-_WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
+
+
+class Found(NamedTuple):
+    format: Format
+    source: Source
 
 
 def format_of(source: Source) -> Format | None:
     """The format of exactly this file or folder."""
     return next((format for format in FORMATS if format.detect(source)), None)
+
+
+def checkpoints_in(folder: Folder) -> dict[str, Found]:
+    """The checkpoint that it is, under "", or else those that it holds, such as a model's and an optimizer's."""
+    if format := format_of(Source(folder)):
+        return {"": Found(format, Source(folder))}
+    inner = {name: Source(folder, name) for name in folder.files}
+    inner |= {name: Source(folder.folder(name)) for name in folder.folders}
+    return {name: Found(format, source) for name, source in inner.items() if (format := format_of(source))}
 
 
 def step_of(name: str) -> int | None:
@@ -26,66 +47,108 @@ def step_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def find(source: Source) -> tuple[Format, Source]:
+def series_of(name: str) -> str:
+    """What the names of one series of checkpoints have in common, such as ``step_N``."""
+    return NUMBER.sub("N", name)
+
+
+def warn_of_mixed_series(run: Folder, names: Iterable[str]) -> None:
+    if len(series := set(map(series_of, names))) > 1:
+        warn(f"{run} holds several series: {some(sorted(series))}. Taking the highest number of any of them.")
+
+
+def later_strays(run: Folder, step: int) -> list[str]:
+    """Checkpoints that may be later than ``step``, but are not named as steps, such as ``step_200_final``."""
+
+    def may_be_later(name: str) -> bool:
+        if name.startswith(".") or "tmp" in name:  # a save under way
+            return False
+        numbers = NUMBER.findall(name)
+        return max(map(int, numbers)) > step if numbers else "final" in name.lower()
+
+    files = [name for name in run.files if may_be_later(name) and format_of(Source(run, name))]
+    folders = (name for name in run.folders if step_of(name) is None and may_be_later(name))
+    return files + [name for name in folders if checkpoints_in(run.folder(name))]
+
+
+def find(source: Source) -> Found:
+    """Refuses a path that means no checkpoint, or more than one."""
+    if isinstance(source.folder, UnionFolder):
+        _check_one_step(source.folder)
     if source.file and not format_of(source):
         refuse_placeholder(source.folder.file(source.file))
-    found = _search(source, _MAX_DEPTH)
-    if found is None:
-        content = [] if source.file else [*source.folder.files, *source.folder.folders]
-        holds = f" It holds {some(content)}." if content else "" if source.file else " It is empty."
-        known = ", ".join(dict.fromkeys(format.name for format in FORMATS))
-        raise ReshardError(f"{source} is not a checkpoint.{holds} Give a file or folder in one of the formats {known}.")
-    return found
+    return _search(source, _MAX_DEPTH) or _refuse(source)
 
 
-def _search(source: Source, depth: int) -> tuple[Format, Source] | None:
-    if source.folder.unfinished:
+def _check_one_step(union: UnionFolder) -> None:
+    """The shard files of two steps would fit together, and nothing in them tells them apart."""
+    named = [part for part in union.parts if not part.name.isdecimal()]  # a bare number may be a node's
+    if len({step_of(part.name) for part in named} - {None}) > 1:
+        raise ReshardError(
+            f"{some(named)} are named after different steps. Give the folders of one step; if these are, rename them."
+        )
+
+
+def _refuse(source: Source) -> NoReturn:
+    content = [] if source.file else [*source.folder.files, *source.folder.folders]
+    holds = f" It holds {some(content)}." if content else "" if source.file else " It is empty."
+    known = ", ".join(dict.fromkeys(format.name for format in FORMATS))
+    raise ReshardError(f"{source} is not a checkpoint.{holds} Give a file or folder in one of the formats {known}.")
+
+
+def _search(source: Source, depth: int) -> Found | None:
+    folder = source.folder
+    if folder.unfinished:
         raise DamagedError(
-            f"{source.folder} is unfinished: it is being uploaded, or its upload was interrupted. "
+            f"{folder} is unfinished: it is being uploaded, or its upload was interrupted. "
             "Wait for it, finish it with --resume, or use an earlier checkpoint."
         )
     if format := format_of(source):
-        return format, source
+        return Found(format, source)
     if source.file or not depth:
         return None
-    folder = source.folder
-    if latest := _latest(folder):
+    if latest := _pointed_at(folder) or _highest_step(folder):
         # Never fall back to an older step: the user would get weights that they did not ask for.
-        warn(f"{folder} is a run folder. Reading its latest checkpoint, {latest}.")
-        return (
-            find(Source(folder.folder(latest)))
-            if depth == _MAX_DEPTH
-            else _search(Source(folder.folder(latest)), depth - 1)
-        )
+        step, named = Source(folder.folder(latest)), depth == _MAX_DEPTH
+        if found := find(step) if named else _search(step, depth - 1):
+            warn(f"{folder} is a run folder. Reading its latest checkpoint, {latest}.")
+        return found
 
-    inner = [Source(folder, name) for name in folder.files if name.endswith(_WEIGHT_SUFFIXES)]
+    inner = [Source(folder, name) for name in folder.files if name.endswith(WEIGHT_SUFFIXES)]
     inner += [Source(folder.folder(name)) for name in folder.folders if not name.startswith(".")]
-    found = [result for candidate in inner if (result := _search(candidate, depth - 1))]
-    if len(found) > 1:
-        raise ReshardError(f"{folder} holds several checkpoints: {some(source for _, source in found)}. Name one.")
-    return found[0] if found else None
+    candidates = [found for candidate in inner if (found := _search(candidate, depth - 1))]
+    if len(candidates) > 1:
+        raise ReshardError(f"{folder} holds several checkpoints: {some(c.source for c in candidates)}. Name one.")
+    return candidates[0] if candidates else None
 
 
-def _latest(folder: Folder) -> str | None:
-    """The subfolder that a run's pointer names, or else the one with the highest step."""
-    steps: dict[int, list[str]] = {}
-    for inner in folder.folders:
-        if (step := step_of(inner)) is not None:
-            steps.setdefault(step, []).append(inner)
-
-    def folder_of(step: int) -> str | None:
-        if len(names := steps.get(step, [])) > 1:
-            raise ReshardError(f"{folder} holds several checkpoints of step {step}: {some(names)}. Name one.")
-        return names[0] if names else None
-
+def _pointed_at(run: Folder) -> str | None:
+    """The subfolder that the run's own pointer names."""
     for pointer in _POINTERS:
-        if pointer in folder.folders:
+        if pointer in run.folders:
             return pointer
-        if pointer in folder.files:
-            blob = folder.file(pointer)
+        if pointer in run.files:
+            blob = run.file(pointer)
             tag = blob.read(0, min(blob.size, 256)).decode("utf-8-sig", "replace").strip()
-            name = tag if tag in folder.folders else folder_of(int(tag)) if tag.isdecimal() else None
+            name = tag if tag in run.folders else _folder_of_step(run, int(tag)) if tag.isdecimal() else None
             if name is None:
                 raise ReshardError(f"{blob.name} names the checkpoint {tag!r}, which is not there. Name one that is.")
             return name
-    return folder_of(max(steps)) if steps else None
+    return None
+
+
+def _highest_step(run: Folder) -> str | None:
+    steps = {name: step for name in run.folders if (step := step_of(name)) is not None}
+    if not steps:
+        return None
+    latest = _folder_of_step(run, highest := max(steps.values()))
+    if strays := later_strays(run, highest):
+        raise ReshardError(f"The highest step in {run} is {latest}, but {some(strays)} may be later. Name one.")
+    warn_of_mixed_series(run, steps)
+    return latest
+
+
+def _folder_of_step(run: Folder, step: int) -> str | None:
+    if len(names := [name for name in run.folders if step_of(name) == step]) > 1:
+        raise ReshardError(f"{run} holds several checkpoints of step {step}: {some(names)}. Name one.")
+    return names[0] if names else None

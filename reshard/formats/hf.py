@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
 
 import msgspec
 
 from reshard.checkpoint.checkpoint import CONFIG, Checkpoint
-from reshard.checkpoint.tensor import Tensor
 from reshard.errors import DamagedError, ReshardError, damaged, parsing, warn
 from reshard.formats import safetensors
-from reshard.formats.assets import asset_documents, find_assets
+from reshard.formats.assets import WEIGHT_SUFFIXES, asset_documents, find_assets
 from reshard.formats.base import Format, Sink, Source, WriteOptions, warn_of_dropped_objects
+from reshard.formats.parts import joined
 from reshard.formats.placeholders import refuse_placeholder
 from reshard.formats.pytorch import save_file
 from reshard.formats.pytorch.downloads import UNFINISHED_SUFFIXES, finished_file
@@ -24,14 +24,12 @@ from reshard.text import some
 from reshard.transforms.ties import without_tied_head
 
 DEFAULT_MAX_SHARD_SIZE = 5 * 10**9
-_WEIGHTS = "model.safetensors"
 _USUAL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model")
 _SINGLE = re.compile(
     rf"(?P<stem>{'|'.join(_USUAL_STEMS)}|adapter_model)(?P<variant>\.[\w-]+)?\.(?P<kind>safetensors|bin)"
 )
 _INDEX = re.compile(r"(?P<stem>.+)\.(?P<kind>safetensors|bin)(?P<early>\.[\w-]+)?\.index(?P<variant>\..+)?\.json")
 _NUMBERED = re.compile(r"(?P<stem>.+)-\d{5,}-of-\d{5,}(?:\.[\w-]+)?\.(?P<kind>safetensors|bin)")
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 _NO_FURTHER_WEIGHTS = re.compile(r"training_args\.bin|consolidated\..*")
 
 
@@ -73,7 +71,7 @@ def _warn_of_unread_weights(folder: Folder) -> None:
     """Such as a trainer's optimizer, a value head, or the dense layers of sentence-transformers."""
     sets = (_SINGLE, _NUMBERED, _NO_FURTHER_WEIGHTS)
     files = [
-        name for name in folder.files if name.endswith(_WEIGHT_SUFFIXES) and not any(s.fullmatch(name) for s in sets)
+        name for name in folder.files if name.endswith(WEIGHT_SUFFIXES) and not any(s.fullmatch(name) for s in sets)
     ]
     if unread := files + [name for name in folder.folders if re.fullmatch(r"\d+_Dense", name)]:
         warn(f"{folder} also holds {some(unread)}, which are not read with the model. Convert those on their own.")
@@ -111,7 +109,7 @@ def _refuse_without_entry_point(source: Source) -> NoReturn:
         if name.endswith(UNFINISHED_SUFFIXES):
             finished_file(folder, name.rpartition(".")[0])
     part = next(filter(None, map(_NUMBERED.fullmatch, [source.file or "", *folder.files])), None)
-    index = f"{part['stem']}.{part['kind']}.index.json" if part else _WEIGHTS
+    index = f"{part['stem']}.{part['kind']}.index.json" if part else "model.safetensors"
     if index in folder.files:
         raise ReshardError(f"{folder.file(index).name} does not list {source.file}. Name the index, or the folder.")
     raise damaged(folder.file(index).name, "is missing")
@@ -130,37 +128,34 @@ def _read_indexed(folder: Folder, index_name: str) -> Checkpoint:
     for name, key in index.weight_map.items():
         names_by_file.setdefault(key, []).append(name)
 
-    tensors: dict[str, Tensor] = {}
-    objects: dict[str, Callable[[], object]] = {}
-    damage: dict[str, DamagedError] = {}
-    written_by_dcp = False
+    parts, written_by_dcp = [], False
     for key, names in sorted(names_by_file.items()):
-        blob = folder.file(key)
+        file = folder.file(key).name
         try:
             if key.endswith(".safetensors"):
                 content = safetensors.read_whole_tensors(finished_file(folder, key))
                 written_by_dcp |= content.shard_offsets is not None
-                part = Checkpoint(FORMAT.name, blob.name, content.tensors)
+                part = Checkpoint(FORMAT.name, file, content.tensors)
             else:
                 part = save_file.read_file(finished_file(folder, key))
         except DamagedError as error:
-            damage |= {name: DamagedError(f"Cannot read tensor {name!r}: {error}", error.file) for name in names}
-            continue
-        part = part.renamed({name: name for name in part.names if index.weight_map.get(name, key) == key})
-        tensors |= part.tensors
-        objects |= part.objects
-        damage |= part.damage
-        for name in sorted(set(names) - set(part.names)):
-            damage[name] = damaged(blob.name, f"lacks tensor {name!r}, which the index places in it")
+            lost = {name: DamagedError(f"Cannot read tensor {name!r}: {error}", error.file) for name in names}
+        else:
+            # The index decides between files that have the same name.
+            parts.append(part.renamed({name: name for name in part.names if index.weight_map.get(name, key) == key}))
+            absent = sorted(set(names) - set(part.names))
+            lost = {name: damaged(file, f"lacks tensor {name!r}, which the index places in it") for name in absent}
+        parts.append(Checkpoint(FORMAT.name, file, {}, damage=lost))
+    whole = joined(FORMAT.name, str(folder), parts)
 
     # Without save_distributed, the ranks of DCP's writer overwrite each other's files. Only this total shows it.
     total = (index.metadata or {}).get("total_size")
-    if written_by_dcp and not damage and total not in (None, sum(tensor.nbytes for tensor in tensors.values())):
+    if written_by_dcp and not whole.damage and total not in (None, sum(t.nbytes for t in whole.tensors.values())):
         raise DamagedError(
             f"{folder} holds only one rank's shards: its files have fewer bytes than {index_name} says. "
             "Save the checkpoint again, with save_distributed=True."
         )
-    return Checkpoint(FORMAT.name, str(folder), tensors, objects, damage=damage)
+    return whole
 
 
 def deal_into_files(nbytes: Mapping[str, int], max_shard_size: int | None, stem: str) -> dict[str, list[str]]:

@@ -96,6 +96,10 @@ class _LazyMapping(Mapping[str, T], Generic[T]):
             raise UnknownNameError(f"The checkpoint has no {self._noun} {name!r}.{suggest(str(name), self._entries)}")
         return self._get(name, self._entries[name])
 
+    def get(self, name: str, default: Any = None) -> Any:
+        """Mapping's own would search for near names, for an error that nobody sees."""
+        return self[name] if name in self._entries else default
+
     def __contains__(self, name: object) -> bool:
         return name in self._entries
 

@@ -26,7 +26,7 @@ def torch_tensor(array: Array) -> torch.Tensor:
 
     dtype = torch_dtype(dtype_named(array.dtype))
     if not array.size:
-        return torch.empty(array.shape, dtype=dtype)
+        return torch.empty(array.shape, dtype=dtype, device="cpu")
     return torch.from_numpy(np.ascontiguousarray(array).reshape(-1).view(np.uint8)).view(dtype).reshape(array.shape)
 
 

@@ -1,31 +1,23 @@
-"""Run folders: checkpoints side by side, each named after its step, like ``step_1000`` or ``checkpoint-1000``."""
+"""Which checkpoints of a run folder are complete: the one to resume from, and those that can be deleted."""
 
 from __future__ import annotations
 
 import os
-import re
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from reshard.engine.plan import survey
 from reshard.errors import DamagedError, InvalidError, ReshardError, ReshardWarning, warn
-from reshard.formats.base import Format, Source
-from reshard.formats.detect import format_of, step_of
+from reshard.formats.detect import NUMBER, Found, checkpoints_in, later_strays, series_of, step_of, warn_of_mixed_series
 from reshard.storage.folder import Folder
 from reshard.storage.local import LocalFolder
 from reshard.storage.places import PathLike, base_name, local_path, remote_folder, url_of
 from reshard.storage.staging import PARTIAL_SUFFIX, LocalStaging
 from reshard.text import some
-
-_NUMBER = re.compile(r"\d+")
-
-
-def _family(name: str) -> str:
-    """What the names of one series of checkpoints have in common, such as ``step_N``."""
-    return _NUMBER.sub("N", name)
 
 
 class _Step:
@@ -35,21 +27,15 @@ class _Step:
         self.folder, self.name, self.number = run.folder(name), name, number
 
     @cached_property
-    def _sources(self) -> dict[str, tuple[Format, Source]]:
-        """The checkpoint that it is, under "", or else those that it holds, such as a model's and an optimizer's."""
-        folder = self.folder
-        if format := format_of(Source(folder)):
-            return {"": (format, Source(folder))}
-        inner = {name: Source(folder, name) for name in folder.files}
-        inner |= {name: Source(folder.folder(name)) for name in folder.folders}
-        return {name: (format, source) for name, source in inner.items() if (format := format_of(source))}
+    def _sources(self) -> dict[str, Found]:
+        return checkpoints_in(self.folder)
 
     @cached_property
     def parts(self) -> set[str]:
         """Named alike at every step."""
         names = {name or f"a {format.name} checkpoint" for name, (format, _) in self._sources.items()}
         names |= {name for name in self.folder.files if name.endswith(".pt")}  # such as an optimizer beside a model
-        return {_NUMBER.sub(lambda n: "N" if int(n[0]) == self.number else n[0], name) for name in names}
+        return {NUMBER.sub(lambda n: "N" if int(n[0]) == self.number else n[0], name) for name in names}
 
     @property
     def is_whole(self) -> bool:
@@ -83,12 +69,19 @@ class _Step:
             return str(error)
         return None if self._sources else "It holds no checkpoint."
 
+    def is_sound(self, *, look_for_files: bool) -> bool:
+        try:
+            return self.flaw(look_for_files=look_for_files) is None
+        except ReshardError:  # what cannot be read is no model for later steps, and is neither counted nor deleted
+            return False
+
     def shortfall(self, earlier: list[_Step]) -> str | None:
         """Nothing marks a folder of parts as finished, but the checkpoint before it shows what belongs in it."""
         if self.is_whole:
             return None
-        sound = [s for s in earlier if _family(s.name) == _family(self.name) and not s.flaw(look_for_files=False)]
-        before = min(sound, key=lambda step: step.is_loose, default=None)
+        series = [step for step in earlier if series_of(step.name) == series_of(self.name)]
+        likely_first = chain((step for step in series if not step.is_loose), series)
+        before = next((step for step in likely_first if step.is_sound(look_for_files=False)), None)
         if before is None or before.parts <= self.parts or (before.is_whole and not self.is_loose):
             return None
         return f"It lacks what {before.name} has: {some(sorted(before.parts - self.parts))}."
@@ -107,15 +100,14 @@ def latest_checkpoint(run: PathLike) -> str | None:
         return None
     folder = remote_folder(url) if url else LocalFolder(local_path(run))
     steps = [step for step in _steps(folder) if url or not _is_alias(local_path(run) / step.name)]
-    if len(families := {_family(step.name) for step in steps}) > 1:
-        warn(f"{folder} holds several series: {some(sorted(families))}. Taking the highest number of any of them.")
+    warn_of_mixed_series(folder, (step.name for step in steps))
     latest = None
     for position, step in enumerate(steps):
         if (flaw := step.flaw(look_for_files=True) or step.shortfall(steps[position + 1 :])) is None:
             latest = step
             break
         warn(f"Passed over {step.folder}. {flaw}")
-    if strays := list(_strays(folder, latest.number if latest else -1)):
+    if strays := later_strays(folder, latest.number if latest else -1):
         warn(f"Passed over {some(strays)} in {folder}. Only folders with names like step_1000 count as checkpoints.")
     return str(latest.folder) if latest else None
 
@@ -124,15 +116,6 @@ def _is_alias(path: Path) -> bool:
     """Whether it is only a link to another step of its run."""
     target = Path(os.path.realpath(path))
     return path.is_symlink() and target.parent == path.parent.resolve() and step_of(target.name) is not None
-
-
-def _strays(run: Folder, step: int) -> Iterator[str]:
-    """Checkpoints that may be later than ``step``, but are not named as steps."""
-    sources = {name: Source(run, name) for name in run.files}
-    sources |= {name: Source(run.folder(name)) for name in run.folders if step_of(name) is None}
-    for name, source in sources.items():
-        if not name.startswith(".") and any(int(n) > step for n in _NUMBER.findall(name)) and format_of(source):
-            yield name
 
 
 def check_keep(keep: int) -> None:
@@ -163,18 +146,18 @@ def prune_checkpoints(run: PathLike, keep: int, *, up_to: PathLike | None = None
     if not os.path.lexists(root):
         return []
     steps = [step for step in _steps(LocalFolder(root)) if not (root / step.name).is_symlink()]
-    families = {_family(step.name) for step in steps}
+    series = {series_of(step.name) for step in steps}
     if up_to is not None:
         last, own = _step_number(up_to), base_name(up_to)
-        families = {_family(own)}
-        steps = [step for step in steps if _family(step.name) in families and (step.number < last or step.name == own)]
-    elif len(families) > 1:
+        series = {series_of(own)}
+        steps = [step for step in steps if series_of(step.name) in series and (step.number < last or step.name == own)]
+    elif len(series) > 1:
         raise ReshardError(
-            f"{root} holds several series, whose numbers cannot be compared: {some(sorted(families))}. "
+            f"{root} holds several series, whose numbers cannot be compared: {some(sorted(series))}. "
             "Pass the newest checkpoint of the one to prune as up_to."
         )
     for target in _interrupted(LocalFolder(root)):
-        if _family(target.name) in families or not families:
+        if series_of(target.name) in series or not series:
             with suppress(ReshardError), warnings.catch_warnings(action="ignore", category=ReshardWarning):
                 LocalStaging(target, overwrite=True).close(None)  # which refuses while another process holds the lock
     if len(steps) <= keep:
@@ -190,22 +173,15 @@ def prune_checkpoints(run: PathLike, keep: int, *, up_to: PathLike | None = None
 
 def _superseded(steps: list[_Step], keep: int) -> Iterator[_Step]:
     """Those for which there are ``keep`` newer ones that have all their parts, and all their own files."""
-    steps = [step for step in steps if not step.is_run and _is_sound(step, look_for_files=False)]
+    steps = [step for step in steps if not step.is_run and step.is_sound(look_for_files=False)]
     kept: list[_Step] = []
     for step in [step for step in steps if not step.is_loose] or steps:
         if sum(step.parts <= newer.parts for newer in kept) >= keep:
             yield step
-        elif _is_sound(step, look_for_files=True):
+        elif step.is_sound(look_for_files=True):
             if len(kept) >= keep:
                 warn(f"Kept {step.folder}, as too few later checkpoints have all of: {some(sorted(step.parts))}.")
             kept.append(step)
-
-
-def _is_sound(step: _Step, *, look_for_files: bool) -> bool:
-    try:
-        return step.flaw(look_for_files=look_for_files) is None
-    except ReshardError:  # what cannot be read is neither counted nor deleted
-        return False
 
 
 def _interrupted(run: LocalFolder) -> Iterator[Path]:

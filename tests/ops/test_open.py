@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -32,6 +33,7 @@ def test_bad_indices_and_names_are_explained():
             weight[index]
     with pytest.raises(KeyError, match=r"Did you mean 'model\.embed\.weight'"):
         opened["model.embed"]
+    assert opened.get("model.embed") is None
     with pytest.raises(reshard.ReshardError, match="no option 'includes'"):
         reshard.open(checkpoint_of("dcp-fsdp2"), includes="*")
 
@@ -100,6 +102,39 @@ def test_two_checkpoints_of_the_latest_step_are_not_guessed_at(tmp_path):
     reshard.convert(tmp_path / "step_1", tmp_path / "step_1.zarr", include="model.*")
     with pytest.raises(reshard.ReshardError, match="several checkpoints of step 1"):
         reshard.open(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["step_200_final", "checkpoint-200-best/actor", "step_200.pt", "final"])
+def test_a_checkpoint_that_may_be_later_than_the_highest_step_is_not_passed_over(tmp_path, name):
+    for other in ("step_100", "step_100_hf", "step_50_final", "best", "tmp-checkpoint-300"):
+        reshard.save({"w": torch.zeros(1)}, tmp_path / other)
+    (tmp_path / "logs_2024").mkdir()
+    with pytest.warns(reshard.ReshardWarning, match="latest checkpoint, step_100"):
+        reshard.open(tmp_path)
+    reshard.save({"w": torch.ones(1)}, tmp_path / name)
+    stray = name.partition("/")[0]
+    with pytest.raises(reshard.ReshardError, match=f"is step_100, but {stray} may be later"):
+        reshard.open(tmp_path)
+    with pytest.warns(reshard.ReshardWarning, match=f"Passed over {stray} in"):
+        assert reshard.latest_checkpoint(tmp_path) == str(tmp_path / "step_100")
+
+
+def test_the_nodes_folders_of_different_steps_are_not_joined(tmp_path):
+    first = shutil.copytree(checkpoint_of("dcp-fsdp2"), tmp_path / "node0" / "step_100")
+    (second := tmp_path / "node1" / "step_200").mkdir(parents=True)
+    (first / "__3_0.distcp").rename(second / "__3_0.distcp")
+    with pytest.raises(reshard.ReshardError, match="named after different steps"):
+        reshard.open(first, also=second)
+
+
+def test_a_tensor_that_two_files_have_and_the_index_does_not_list_is_not_guessed_at(tmp_path):
+    files = {name: f"model-0000{number}-of-00002.safetensors" for number, name in enumerate("ab", 1)}
+    for number, (name, file) in enumerate(files.items()):
+        save_file({name: torch.ones(1), "extra": torch.tensor([number])}, tmp_path / file)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    with pytest.raises(reshard.ReshardError, match="both have the entry 'extra'"):
+        reshard.open(tmp_path)
+    assert list(reshard.open(tmp_path, exclude="extra")) == ["a", "b"]
 
 
 def test_a_prefix_without_its_dot_does_not_cut_into_other_names(tmp_path):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import reshard
+from reshard.storage.local import LocalFolder
 from reshard.storage.staging import LocalTarget
 from tests.support.corpus import copy_of
 
@@ -90,6 +91,15 @@ def test_a_bad_later_step_does_not_replace_the_last_good_one(tmp_path, flaw):
         (later / "w/c/0").unlink() if flaw == "chunk missing" else (later / "w/c/0").write_bytes(b"0")
     assert reshard.latest_checkpoint(tmp_path) == str(tmp_path / "step_2")
     assert reshard.prune_checkpoints(tmp_path, 1) == [str(tmp_path / "step_1")]
+
+
+def test_only_the_checkpoint_before_the_latest_is_read_to_compare_parts(tmp_path, monkeypatch):
+    for step in range(6):
+        reshard.save({"w": torch.ones(1)}, tmp_path / f"step_{step}" / "model")
+    touched, file = set(), LocalFolder.file
+    monkeypatch.setattr(LocalFolder, "file", lambda folder, key: touched.add(folder.path) or file(folder, key))
+    assert reshard.latest_checkpoint(tmp_path) == str(tmp_path / "step_5")
+    assert {path.relative_to(tmp_path).parts[0] for path in touched} == {"step_4", "step_5"}
 
 
 def test_the_target_of_a_link_is_kept(tmp_path):

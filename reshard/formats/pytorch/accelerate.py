@@ -9,9 +9,10 @@ from functools import cache, partial
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.paths import flat_name
-from reshard.errors import DamagedError, ReshardError, warn
-from reshard.formats.assets import find_assets
+from reshard.errors import DamagedError, warn
+from reshard.formats.assets import WEIGHT_SUFFIXES, find_assets
 from reshard.formats.base import Format, Source
+from reshard.formats.parts import joined
 from reshard.formats.pytorch import dcp, save_file
 from reshard.formats.pytorch.archive import load_saved
 from reshard.formats.pytorch.per_rank import united_value
@@ -23,7 +24,7 @@ from reshard.text import some
 _DCP_FOLDER = re.compile(r"(?P<kind>pytorch_model_fsdp|optimizer)_(?P<number>\d{1,9})")
 _STATE_FILE = re.compile(r"((?:scheduler|scaler|sampler|dl_state_dict|custom_checkpoint)(?:_\d+)?)\.(?:bin|pt|pkl)")
 _RNG_FILE = re.compile(r"(random_states|rng_state)(?:_(\d{1,9}))?\.(?:pkl|pth)")
-_SAVED_SUFFIXES = (".bin", ".pt", ".pth", ".pkl", ".safetensors")
+_SAVED_SUFFIXES = (*WEIGHT_SUFFIXES, ".pkl")
 
 
 def _dcp_folders(folder: Folder) -> list[re.Match[str]]:
@@ -38,41 +39,34 @@ def _detect(source: Source) -> bool:
 
 def _read(source: Source) -> Checkpoint:
     folder = source.folder
-    whole = Checkpoint(FORMAT.name, str(folder), {}, objects=_rng_states(folder), assets=find_assets(folder))
-    for part in _parts(folder):
-        if shared := set(whole.names) & set(part.names):
-            raise ReshardError(f"{folder} has the entry {min(shared)!r} twice. Read {part.location} on its own.")
-        whole = replace(
-            whole,
-            tensors={**whole.tensors, **part.tensors},
-            objects={**whole.objects, **part.objects},
-            paths={**whole.paths, **part.paths},
-            damage={**whole.damage, **part.damage},
-        )
+    whole = joined(FORMAT.name, str(folder), _parts(folder))
     known = [name for name in folder.files if _STATE_FILE.fullmatch(name) or _RNG_FILE.fullmatch(name)]
     if unread := [name for name in folder.files if name.endswith(_SAVED_SUFFIXES) and name not in known]:
         warn(f"Did not read {some(unread)} in {folder}. To read such a file, name it.")
-    return whole
+    return replace(whole, assets=find_assets(folder))
 
 
 def _parts(folder: Folder) -> Iterator[Checkpoint]:
+    yield Checkpoint(FORMAT.name, str(folder), {}, _rng_states(folder))
     for match in _dcp_folders(folder):
         number = int(match["number"])
         key = ("optimizer" if match["kind"] == "optimizer" else "model") + (f"_{number}" if number else "")
-        part = _or_damage(key, partial(dcp.FORMAT.read, Source(folder.folder(match[0]))))
-        # Each folder has one top key, "model" or "optimizer", whatever its number.
-        yield _under(part, key, replaces=1) if number and part.paths else part
+        try:
+            part = dcp.FORMAT.read(Source(folder.folder(match[0])))
+            # Each folder has one top key, "model" or "optimizer", whatever its number.
+            yield _under(part, key, replaces=1) if number and part.paths else part
+        except DamagedError as error:
+            yield _lost(key, error)
     for match in filter(None, map(_STATE_FILE.fullmatch, folder.files)):
-        part = _or_damage(match[1], partial(save_file.read_file, folder.file(match[0])))
-        yield part if match[1] in part.damage else _under(part, match[1], replaces=0)
+        try:
+            yield _under(save_file.read_file(folder.file(match[0])), match[1], replaces=0)
+        except DamagedError as error:
+            yield _lost(match[1], error)
 
 
-def _or_damage(name: str, read: Callable[[], Checkpoint]) -> Checkpoint:
+def _lost(name: str, error: DamagedError) -> Checkpoint:
     """A broken optimizer should not cost the model."""
-    try:
-        return read()
-    except DamagedError as error:
-        return Checkpoint(FORMAT.name, str(error.file), {}, damage={name: error})
+    return Checkpoint(FORMAT.name, str(error.file), {}, damage={name: error})
 
 
 def _under(part: Checkpoint, key: str, *, replaces: int) -> Checkpoint:

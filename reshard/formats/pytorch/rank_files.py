@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.errors import DamagedError, ReshardError
-from reshard.formats.assets import find_assets
+from reshard.formats.assets import WEIGHT_SUFFIXES, find_assets
 from reshard.formats.base import Format, Source
 from reshard.formats.pytorch import verl_write
 from reshard.formats.pytorch.rank_set import EXTRA_STATE, MODEL, OPTIMIZER, RankSet
@@ -17,7 +17,6 @@ from reshard.text import some
 
 _VERL_FILE = re.compile(r"(?P<kind>\w+?)_world_size_(?P<world_size>[1-9]\d{0,5})_rank_(?P<rank>0|[1-9]\d{0,5})\.pt")
 _RANK_FILE = re.compile(r"(?P<stem>(?:.*[\W_])?rank[_-]?|consolidated\.)(?P<rank>\d{1,6})(?P<suffix>\.(?:pt|pth|bin))")
-_WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 
 
 def _matches(pattern: re.Pattern[str], names: Iterable[str]) -> list[re.Match[str]]:
@@ -26,7 +25,7 @@ def _matches(pattern: re.Pattern[str], names: Iterable[str]) -> list[re.Match[st
 
 def _other_rank_files(source: Source) -> list[re.Match[str]]:
     """The files whose names differ only in a rank: around the named one, or else all the folder's weights."""
-    files = [name for name in source.folder.files if name.endswith(_WEIGHT_SUFFIXES)]
+    files = [name for name in source.folder.files if name.endswith(WEIGHT_SUFFIXES)]
     first = _RANK_FILE.fullmatch(source.file or (files[0] if files else ""))
     if first is None:
         return []
