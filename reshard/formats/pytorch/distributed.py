@@ -20,6 +20,7 @@ from reshard.sharding.mesh import Mesh
 from reshard.sharding.mesh_spec import MeshShardingSpec
 from reshard.sharding.nested import product
 from reshard.sharding.placements import Partial, Placement, Replicate, Shard, StridedShard
+from reshard.sharding.split_factors import readings
 
 _MAX_MESH_SIZE = 1 << 20
 _MAX_BOXES = 1 << 16  # of one tensor on one rank
@@ -179,7 +180,7 @@ def _specs(cutting: _Cutting, ranks: Shape | None, shape: Shape) -> list[MeshSha
     mesh = Mesh(dict(zip(cutting.names, cutting.sizes, strict=True)), ranks=ranks)
     placements = [Replicate() if placement.is_partial() else placement for placement in cutting.placements]
     spec = MeshShardingSpec(mesh, placements, [cutting.names[dim] for dim in cutting.order])
-    return spec.readings(shape) if cutting.maybe_fsdp2 else [spec]
+    return readings(spec, shape) if cutting.maybe_fsdp2 else [spec]
 
 
 def _from_dtensors(

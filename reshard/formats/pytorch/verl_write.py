@@ -23,10 +23,11 @@ from reshard.formats.ranks.tensors import LocalView
 from reshard.sharding.box import Shape
 from reshard.sharding.local import LocalTensor
 from reshard.sharding.mesh import Mesh
-from reshard.sharding.mesh_spec import MeshShardingSpec
+from reshard.sharding.mesh_spec import MeshShardingSpec, cut_alike
 from reshard.sharding.names import optimizer_states
 from reshard.sharding.placements import Fused, Placement
 from reshard.sharding.specs import ShardingSpec
+from reshard.sharding.split_factors import readings, with_positive_dims, with_split_factors
 from reshard.text import some
 from reshard.transforms.views import SameShape
 
@@ -192,9 +193,11 @@ def _parameters_by_position(
 
 
 def _torch_placements(name: str, tensor: Tensor, spec: MeshShardingSpec) -> dict[str, Placement]:
-    spec = spec.with_positive_dims(tensor.shape)
-    spelled = None if any(isinstance(p, Fused) for p in spec.placements) else spec.with_split_factors()
-    if spelled is None or not any(spec.cuts_like(reading, tensor.shape) for reading in spelled.readings(tensor.shape)):
+    spec = with_positive_dims(spec, tensor.shape)
+    spelled = None if any(isinstance(p, Fused) for p in spec.placements) else with_split_factors(spec)
+    if spelled is None or not any(
+        cut_alike(spec, reading, tensor.shape) for reading in readings(spelled, tensor.shape)
+    ):
         raise ReshardError(f"No DTensor can cut tensor {name!r} as {list(spec.placements)}. Use Shard in the layout.")
     # Under FSDP2 and tensor parallelism, a weight that tp leaves alone lies on the data-parallel dimensions only.
     stored = _stored(tensor)
