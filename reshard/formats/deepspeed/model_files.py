@@ -12,9 +12,10 @@ from reshard.checkpoint.paths import EntryPath, flat_name
 from reshard.checkpoint.pieces import Data
 from reshard.checkpoint.tensor import ShardedTensor, StoredShard, Tensor, check_stored_as
 from reshard.errors import DamagedError, damaged, parsing
-from reshard.formats.deepspeed.entries import FORMAT_NAME, Entries, Entry, entries_of, required_tensor
+from reshard.formats.deepspeed.entries import FORMAT_NAME, required_tensor
 from reshard.formats.deepspeed.files import MODEL_FILE, rank_model_file, unsupported
 from reshard.formats.deepspeed.flat import Fragment, Spread, unflattened
+from reshard.formats.entries import Entries, Entry, entries_of
 from reshard.formats.pytorch.archive import load_saved
 from reshard.formats.pytorch.entries import as_checkpoint
 from reshard.formats.pytorch.per_rank import united_value

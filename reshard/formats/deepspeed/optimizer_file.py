@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from reshard.errors import parsing
-from reshard.formats.deepspeed.entries import required_tensor, step_count
+from reshard.formats.deepspeed.entries import required_tensor, saved_step
 from reshard.formats.deepspeed.files import unsupported
 from reshard.formats.pytorch.archive import load_saved
 from reshard.formats.pytorch.inert import fields
@@ -27,7 +27,7 @@ class Partition(NamedTuple):
 def group_steps(groups: list[Mapping[str, Any]], states: Mapping[int, Any], file: str) -> dict[int, float | None]:
     """The step count of each flat group. Old releases of FusedAdam keep it in the param group."""
     return {
-        number: step_count(states.get(number, {}).get("step", group.get("step")), file)
+        number: saved_step(states.get(number, {}).get("step", group.get("step")), file)
         for group in groups
         for number in group["params"]
     }

@@ -13,8 +13,9 @@ from reshard.checkpoint.tensor import Tensor
 from reshard.engine.execute import read_array
 from reshard.errors import ReshardError, warn
 from reshard.formats.deepspeed.files import MASTER
+from reshard.formats.steps import step_count
 from reshard.sharding.names import OptimizerState, optimizer_states
-from reshard.text import brief, some
+from reshard.text import some
 
 _MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict")
 _MASTER_KEYS = ("param", "fp32_param")  # Megatron-Core keeps the masters among the optimizer's state
@@ -127,7 +128,7 @@ def _add_state(run: RunState, name: str, state: OptimizerState, value: Any, para
     key = state.suffix.removeprefix(".") or state.prefix.split(".")[-2]
     files = run.trained.setdefault(state.stem, {MASTER: parameter})
     if key == "step":
-        run.steps[state.stem] = whole_number(name, value)
+        run.steps[state.stem] = step_count(name, value)
     elif isinstance(value, Tensor) and value.shape == parameter.shape:
         files[MASTER if key in _MASTER_KEYS else key] = value
     elif value is not None:  # SGD without momentum keeps None
@@ -135,17 +136,3 @@ def _add_state(run: RunState, name: str, state: OptimizerState, value: Any, para
             f"{name!r} does not have its parameter's shape, and a universal checkpoint holds no other optimizer "
             "state. Leave it out with --exclude."
         )
-
-
-def whole_number(name: str, value: Any) -> int:
-    """A count that may be stored as a number or as a tensor of one element."""
-    number = value.array if isinstance(value, TensorValue) else value
-    if isinstance(value, Tensor) and value.box.numel == 1:
-        number = read_array(name, value)
-    try:
-        number = number.item() if hasattr(number, "item") else number
-        if number == int(number) >= 0:
-            return int(number)
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise ReshardError(f"{name!r} should count steps, but is {brief(number)}. Leave it out with --exclude.")

@@ -14,7 +14,14 @@ from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.paths import flat_name
 from reshard.checkpoint.tensor import WholeTensor
 from reshard.errors import DamagedError, damaged, parsing
-from reshard.formats.deepspeed.entries import Entries, Entry, required_tensor, state_path, step_count
+from reshard.formats.deepspeed.entries import (
+    FORMAT_NAME,
+    add_settings,
+    add_step,
+    required_tensor,
+    saved_step,
+    state_path,
+)
 from reshard.formats.deepspeed.files import (
     MASTER,
     MODEL_FILE,
@@ -24,6 +31,7 @@ from reshard.formats.deepspeed.files import (
 )
 from reshard.formats.deepspeed.model_files import ModelFiles
 from reshard.formats.deepspeed.optimizer_file import group_steps
+from reshard.formats.entries import Entries, Entry
 from reshard.formats.pytorch.archive import load_saved
 from reshard.sharding.box import Shape
 from reshard.storage.blob import Blob
@@ -43,7 +51,7 @@ def read_universal(folder: Folder) -> Checkpoint:
     shapes = shapes or dict.fromkeys(name for name, keys in stored.items() if keys or name not in model)
     names = sorted(shapes, key=model.position)
 
-    entries = Entries(str(folder))
+    entries = Entries(FORMAT_NAME, str(folder))
     masters = {name: _tensor(zero.file(f"{name}/{MASTER}.pt"), f"model.{name}", shapes[name]) for name in names}
     # DeepSpeed loads only rank 0's model file, so the others need not be there.
     ranks = [rank for rank in range(model.world_size) if rank_model_file(rank) in folder.files] if per_rank else [0]
@@ -108,14 +116,14 @@ def _add_optimizer(
                 continue
             try:
                 with parsing(file.name, _EXPECTED):
-                    steps[name] = step_count(load_saved(file), file.name)
+                    steps[name] = saved_step(load_saved(file), file.name)
             except DamagedError as error:
                 steps[name] = None
                 entries.add(path, error)
         if (step := steps.get(name)) is not None:
-            entries.add_step(name, step)
+            add_step(entries, name, step)
     with parsing(blob.name, _EXPECTED):
-        entries.add_settings(zip(groups, members, strict=True), saved, blob.name)
+        add_settings(entries, zip(groups, members, strict=True), saved, blob.name)
 
 
 def _refuse_scrambled(saved: Mapping[str, Any], model: ModelFiles, folder: Folder) -> None:

@@ -11,7 +11,7 @@ from reshard.checkpoint.tensor import Tensor
 from reshard.errors import ReshardError, warn
 from reshard.formats.assets import asset_documents
 from reshard.formats.base import Sink, WriteOptions
-from reshard.formats.deepspeed.entries import LOSS_SCALING, step_array
+from reshard.formats.deepspeed.entries import LOSS_SCALING
 from reshard.formats.deepspeed.files import (
     MASTER,
     MODEL_FILE,
@@ -21,9 +21,10 @@ from reshard.formats.deepspeed.files import (
     rank_model_file,
 )
 from reshard.formats.deepspeed.model_files import LAYOUT_KEYS
-from reshard.formats.deepspeed.run_state import RunState, run_state, same_setting, whole_number
+from reshard.formats.deepspeed.run_state import RunState, run_state, same_setting
 from reshard.formats.pytorch.archive_writer import ArchiveWriter
 from reshard.formats.pytorch.entries import nested
+from reshard.formats.steps import step_array, step_count
 from reshard.text import count, some
 
 _DS_VERSION = "0.16.0"  # stage 1 refuses a checkpoint that names no release, or an early one
@@ -88,7 +89,7 @@ def _members(run: RunState) -> list[list[str]]:
 def _steps(run: RunState) -> dict[str, int]:
     """DeepSpeed counts steps for a param group, where torch counts them for each parameter."""
     if not run.steps:
-        counts = {whole_number("step", group["step"]) for group in run.groups if group.get("step") is not None}
+        counts = {step_count("step", group["step"]) for group in run.groups if group.get("step") is not None}
         if len(counts) == 1:
             return dict.fromkeys(run.trained, counts.pop())
         if any("exp_avg" in files for files in run.trained.values()):
@@ -147,7 +148,7 @@ def _model_file(run: RunState, steps: dict[str, int]) -> tuple[dict[str, Any], d
     loss_scaling = {key: others.pop(key) for key in LOSS_SCALING if key in others} if _scales_loss(run) else {}
     if "scheduler" in others and "lr_scheduler" not in others:
         others["lr_scheduler"] = others.pop("scheduler")
-    others["global_steps"] = whole_number("global_steps", others.get("global_steps", max(steps.values(), default=0)))
+    others["global_steps"] = step_count("global_steps", others.get("global_steps", max(steps.values(), default=0)))
 
     owners = {run.module[name]: name for name in run.trained}
     shared = {

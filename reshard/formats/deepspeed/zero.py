@@ -16,11 +16,12 @@ from reshard.checkpoint.paths import EntryPath, flat_name
 from reshard.checkpoint.pieces import Data, advanced
 from reshard.checkpoint.tensor import Tensor
 from reshard.errors import DamagedError, ReshardError, damaged, parsing, warn
-from reshard.formats.deepspeed.entries import Entries, Entry, required_tensor, state_path
+from reshard.formats.deepspeed.entries import FORMAT_NAME, add_settings, add_step, required_tensor, state_path
 from reshard.formats.deepspeed.files import MODEL_FILE, RANK_FILE, optimizer_file, unsupported
 from reshard.formats.deepspeed.flat import FlatGroup, Fragment, joined_group, sliced_group, unflattened
 from reshard.formats.deepspeed.model_files import ModelFiles
 from reshard.formats.deepspeed.optimizer_file import EXPECTED, OptimizerFile
+from reshard.formats.entries import Entries, Entry
 from reshard.formats.pytorch.tensors import lazy_tensor, saved_tensor
 from reshard.formats.pytorch.values import entry_value
 from reshard.sharding.box import Shape
@@ -71,7 +72,7 @@ class _Zero:
 
     def checkpoint(self) -> Checkpoint:
         self._warn_of_leftovers()
-        model, first, entries = self._model, self._first, Entries(str(self._folder))
+        model, first, entries = self._model, self._first, Entries(FORMAT_NAME, str(self._folder))
         with parsing(first.name, EXPECTED):
             groups = [self._flat_group(number, shapes) for number, shapes in enumerate(model.groups)]
             homes = {name: group for group in groups for name in group.spreads}
@@ -83,7 +84,7 @@ class _Zero:
                 sorted((name for number in group["params"] for name in groups[number].spreads), key=model.position)
                 for group in first.param_groups
             )
-            entries.add_settings(zip(first.param_groups, members, strict=True), first.saved, first.name)
+            add_settings(entries, zip(first.param_groups, members, strict=True), first.saved, first.name)
         return replace(entries.checkpoint(), audit=self._audit)
 
     def _audit(self) -> Iterator[DamagedError]:
@@ -136,7 +137,7 @@ class _Zero:
             entries.add(path, entry)
         step = first.steps[group.number]
         if first.partitions[group.number].state and step is not None:
-            entries.add_step(parameter, step)
+            add_step(entries, parameter, step)
 
     def _tensor(self, path: EntryPath, parameter: str, group: FlatGroup, key: str | None) -> Tensor:
         """A parameter's share of the optimizer state ``key``, or with None of the masters."""

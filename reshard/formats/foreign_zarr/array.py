@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from math import prod
 from operator import floordiv
+from typing import Literal
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from reshard.checkpoint.tensor import TiledTensor, check_shape
 from reshard.errors import RESTORE, DamagedError, damaged
 from reshard.formats.compression.decoded import Decoded
 from reshard.formats.foreign_zarr.codecs import WholeChunk, ZstdChunk, fill_value
-from reshard.formats.foreign_zarr.metadata import ArrayLayout, ShardLayout
+from reshard.formats.foreign_zarr.metadata import ArrayMetadata, ShardIndex
 from reshard.sharding.box import Shape, ceil_div, row_major_strides
 from reshard.sharding.metadata import ShardMetadata
 from reshard.sharding.specs import ListedShards, ShardingSpec, unsharded
@@ -37,8 +38,7 @@ class Store:
 
     name: str
     get: Callable[[str], Extent | None]  # the value of a key; None only if the store has no such key
-    fill_missing_chunks: bool = False
-    stores_all_chunks: bool = False  # it says so itself, so a missing one is lost
+    missing_chunks: Literal["error", "fill", "lost"]  # lost: its writer stores them all, so the user has no say
 
 
 def file_in(folder: Folder, key: str) -> Extent | None:
@@ -52,38 +52,38 @@ def file_in(folder: Folder, key: str) -> Extent | None:
 
 class ZarrTensor(TiledTensor):
     def __init__(
-        self, name: str, layout: ArrayLayout, store: Store, prefix: str, spec: ShardingSpec | None = None
+        self, name: str, metadata: ArrayMetadata, store: Store, prefix: str, spec: ShardingSpec | None = None
     ) -> None:
         """``prefix`` starts the array's keys. Without a ``spec``, each of its files counts as a shard."""
-        super().__init__(name, layout.shape, layout.dtype)
-        check_shape(name, layout.file_shape, layout.dtype)
-        self._layout, self._store, self._prefix, self._spec = layout, store, prefix, spec
+        super().__init__(name, metadata.shape, metadata.dtype)
+        check_shape(name, metadata.file_shape, metadata.dtype)
+        self._metadata, self._store, self._prefix, self._spec = metadata, store, prefix, spec
         self._indexes: dict[tuple[str, int, int], Array] = {}
-        counts = tuple(map(ceil_div, layout.shape, layout.chunk_shape))
+        counts = tuple(map(ceil_div, metadata.shape, metadata.chunk_shape))
         if prod(filter(None, counts)) > MAX_TILES:
             raise DamagedError(
                 f"Tensor {name!r} in {store.name} has more than {MAX_TILES:,} chunks. Leave it out with --exclude."
             )
-        self.storage = ", ".join(("sharded", *layout.codecs) if layout.sharding else layout.codecs) or None
+        self.storage = ", ".join(("sharded", *metadata.codecs) if metadata.sharding else metadata.codecs) or None
 
     @cached_property
     def tiling(self) -> Grid:
-        return Grid.regular(self.shape, self._layout.chunk_shape)
+        return Grid.regular(self.shape, self._metadata.chunk_shape)
 
     @property
     def spec(self) -> ShardingSpec:
         if self._spec is None:
-            shards = [ShardMetadata(*box) for box in Grid.regular(self.shape, self._layout.file_shape)]
+            shards = [ShardMetadata(*box) for box in Grid.regular(self.shape, self._metadata.file_shape)]
             self._spec = ListedShards(shards) if shards else unsharded(self.shape)
         return self._spec
 
     def locate(self, number: int) -> Data:
-        layout, corner = self._layout, self.tiling[number].offsets
-        key = self._prefix + layout.key(tuple(map(floordiv, corner, layout.file_shape)))
+        metadata, corner = self._metadata, self.tiling[number].offsets
+        key = self._prefix + metadata.key(tuple(map(floordiv, corner, metadata.file_shape)))
         if (encoded := self._store.get(key)) is None:
             return self._missing(key, "is missing")
-        shard_shape = layout.file_shape
-        for shard in layout.sharding:
+        shard_shape = metadata.file_shape
+        for shard in metadata.sharding:
             inner = shard.inner_shape
             if (place := (key, encoded.start, encoded.size)) not in self._indexes:
                 counts = tuple(shard_shape[dim] // inner[dim] for dim in shard.order)
@@ -95,47 +95,47 @@ class ZarrTensor(TiledTensor):
             if offset + size > encoded.size:
                 raise damaged(encoded.blob.name, "is cut short: its index lists a chunk that lies outside it")
             encoded, shard_shape = Extent(encoded.blob, encoded.start + offset, size), inner
-        return stored(self._decoded(encoded), self.dtype, layout.chunk_shape, strides=self._strides)
+        return stored(self._decoded(encoded), self.dtype, metadata.chunk_shape, strides=self._strides)
 
     @cached_property
     def _strides(self) -> Shape:
-        order = self._layout.order
-        strides = row_major_strides([self._layout.chunk_shape[dim] for dim in order], self.dtype.itemsize)
+        order = self._metadata.order
+        strides = row_major_strides([self._metadata.chunk_shape[dim] for dim in order], self.dtype.itemsize)
         return tuple(stride for _, stride in sorted(zip(order, strides, strict=True)))
 
     def _decoded(self, encoded: Extent) -> Extent:
-        layout, size = self._layout, self._layout.chunk_size
-        if not layout.codecs:
+        metadata, size = self._metadata, self._metadata.chunk_size
+        if not metadata.codecs:
             if encoded.size != size:
                 raise damaged(encoded.blob.name, f"has {encoded.size:,} bytes, but a chunk of its array has {size:,}")
             return encoded
-        decoder = ZstdChunk if layout.codecs == ("zstd",) else WholeChunk
-        return Extent.whole(Decoded(encoded, partial(decoder, layout), size))
+        decoder = ZstdChunk if metadata.codecs == ("zstd",) else WholeChunk
+        return Extent.whole(Decoded(encoded, partial(decoder, metadata), size))
 
     def _missing(self, key: str, problem: str) -> Data:
         file = f"{self._store.name}/{key}"
-        if self._store.stores_all_chunks:
-            raise damaged(file, f"{problem}, and the checkpoint says that every chunk was stored")
-        if not self._store.fill_missing_chunks:
+        if self._store.missing_chunks == "lost":
+            raise damaged(file, f"{problem}, and its writer says that every chunk was stored")
+        if self._store.missing_chunks == "error":
             raise DamagedError(f"{file} {problem}. {_FILL_ADVICE}", file)
         return self._fill
 
     @cached_property
     def _fill(self) -> Data:
-        value = fill_value(self._layout, f"{self._store.name}/{self._prefix}")
+        value = fill_value(self._metadata, f"{self._store.name}/{self._prefix}")
         return in_memory(value)._replace(strides=(0,) * len(self.shape))
 
 
-def _read_index(shard: Extent, layout: ShardLayout, counts: Shape) -> Array:
+def _read_index(shard: Extent, index: ShardIndex, counts: Shape) -> Array:
     """The offset and size of each inner chunk."""
     table_size = 16 * prod(counts)
-    index_size = table_size + 4 * layout.index_has_crc
+    index_size = table_size + 4 * index.has_crc
     if shard.size < index_size:
         raise damaged(shard.blob.name, "is cut short: it has no room for its shard index")
-    data = shard.blob.read(shard.start + (shard.size - index_size if layout.index_at_end else 0), index_size)
-    if layout.index_has_crc:
+    data = shard.blob.read(shard.start + (shard.size - index_size if index.at_end else 0), index_size)
+    if index.has_crc:
         import google_crc32c
 
         if google_crc32c.value(data[:table_size]) != int.from_bytes(data[table_size:], "little"):
             raise damaged(shard.blob.name, "fails the checksum of its shard index")
-    return np.frombuffer(data, layout.index_dtype, table_size // 8).reshape(*counts, 2)
+    return np.frombuffer(data, index.dtype, table_size // 8).reshape(*counts, 2)

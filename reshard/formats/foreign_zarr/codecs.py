@@ -11,7 +11,7 @@ from reshard.checkpoint.dtypes import Array
 from reshard.errors import damaged
 from reshard.formats.compression.decoded import BLOCK_BYTES
 from reshard.formats.compression.decoders import Zstd, take, undecodable
-from reshard.formats.foreign_zarr.metadata import ArrayLayout
+from reshard.formats.foreign_zarr.metadata import ArrayMetadata
 from reshard.sharding.box import Shape
 from reshard.storage.blob import Bytes, Extent
 
@@ -21,8 +21,8 @@ _MAX_WINDOW = 128 << 20  # that of zstd's highest level
 class ZstdChunk:
     """A decoder that also refuses a stream of another size than the chunk's."""
 
-    def __init__(self, layout: ArrayLayout, encoded: Extent) -> None:
-        self._encoded, self._size = encoded, layout.chunk_size
+    def __init__(self, metadata: ArrayMetadata, encoded: Extent) -> None:
+        self._encoded, self._size = encoded, metadata.chunk_size
         self._start()
         self.memory = self._stream.memory
         # A checksum comes last. A reader that stops before it must not get unchecked bytes, so look there first.
@@ -47,13 +47,13 @@ class ZstdChunk:
 class WholeChunk:
     """A decoder for codecs that give all of a chunk at once."""
 
-    def __init__(self, layout: ArrayLayout, encoded: Extent) -> None:
+    def __init__(self, metadata: ArrayMetadata, encoded: Extent) -> None:
         data = encoded.read()
         # Blosc trusts the size in its header, and would read on past the end of a chunk that is cut short.
-        if layout.codecs[-1] == "blosc" and int.from_bytes(data[12:16], "little") != len(data):
+        if metadata.codecs[-1] == "blosc" and int.from_bytes(data[12:16], "little") != len(data):
             raise undecodable(encoded, "their size is not the one in their blosc header")
         try:
-            values = _read_with_zarr(layout, tuple(layout.chunk_shape[dim] for dim in layout.order), data)
+            values = _read_with_zarr(metadata, tuple(metadata.chunk_shape[dim] for dim in metadata.order), data)
         except Exception as error:  # each codec has errors of its own
             raise undecodable(encoded, f"{type(error).__name__}: {str(error)[:100]}") from error
         self._rest, self.memory = values.reshape(-1).view(np.uint8), values.nbytes
@@ -64,22 +64,22 @@ class WholeChunk:
         return len(part)
 
 
-def fill_value(layout: ArrayLayout, file: str) -> Array:
+def fill_value(metadata: ArrayMetadata, file: str) -> Array:
     """The fill value as a 0-d array. Where zarr v2 gives none, that is zero."""
     try:
-        return _read_with_zarr(layout, (1,) * len(layout.shape), None).reshape(())
+        return _read_with_zarr(metadata, (1,) * len(metadata.shape), None).reshape(())
     except (TypeError, ValueError, OverflowError) as error:
         raise damaged(file, f"has no valid fill value ({error})") from error
 
 
-def _read_with_zarr(layout: ArrayLayout, shape: Shape, data: bytes | None) -> Array:
+def _read_with_zarr(metadata: ArrayMetadata, shape: Shape, data: bytes | None) -> Array:
     """Show zarr an array whose only chunk is ``data``. So it never looks for a chunk, and never fills one in."""
     import zarr
     from zarr.buffer import cpu
     from zarr.storage import MemoryStore, StorePath
 
     _prepare_zarr()
-    document = {**layout.encoding, "shape": shape}
+    document = {**metadata.encoding, "shape": shape}
     if document["zarr_format"] == 2:
         document["chunks"] = shape
     else:
@@ -87,7 +87,7 @@ def _read_with_zarr(layout: ArrayLayout, shape: Shape, data: bytes | None) -> Ar
         document["chunk_key_encoding"] = {"name": "v2", "configuration": {"separator": "."}}
     chunks = {} if data is None else {".".join("0" * len(shape)) or "0": cpu.Buffer.from_bytes(data)}
     array = zarr.Array.from_dict(StorePath(MemoryStore(dict(chunks), read_only=True)), document)
-    return np.asarray(array[...], layout.dtype.numpy, order="C")
+    return np.asarray(array[...], metadata.dtype.numpy, order="C")
 
 
 @cache

@@ -8,9 +8,9 @@ from functools import partial
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.errors import DamagedError, damaged, parsing
 from reshard.formats.base import Format, Source
+from reshard.formats.entries import Entries
 from reshard.formats.foreign_zarr.array import Store, ZarrTensor, file_in
-from reshard.formats.foreign_zarr.entries import Entries
-from reshard.formats.foreign_zarr.metadata import V2_ARRAY, V3_NODE, array_layout, load_json
+from reshard.formats.foreign_zarr.metadata import V2_ARRAY, V3_NODE, array_metadata, load_json
 from reshard.storage.folder import Folder
 from reshard.text import natural_order
 
@@ -48,7 +48,9 @@ def _detect(source: Source) -> bool:
 class _Walk:
     def __init__(self, source: Source) -> None:
         self._root = source.folder
-        self._store = Store(str(self._root), partial(file_in, self._root), source.fill_missing_chunks)
+        self._store = Store(
+            str(self._root), partial(file_in, self._root), "fill" if source.fill_missing_chunks else "error"
+        )
         self._seen: set[Keys] = set()
         self.entries = Entries(FORMAT.name, str(self._root))
 
@@ -60,7 +62,7 @@ class _Walk:
         except DamagedError as error:
             if not keys:
                 raise
-            self.entries.add_damage(keys, error)
+            self.entries.add(keys, error)
             return
         for name in sorted(folder.folders, key=natural_order):
             inner = folder.folder(name)
@@ -84,11 +86,11 @@ class _Walk:
         if is_array:
             prefix = "".join(f"{key}/" for key in keys)
             self.entries.add_tensor(
-                path, lambda name: ZarrTensor(name, array_layout(document, location), self._store, prefix)
+                path, lambda name: ZarrTensor(name, array_metadata(document, location), self._store, prefix)
             )
         if attributes:
             beside = (*path[:-1], f"{path[-1]}.attrs") if is_array else (*path, "attrs")
-            self.entries.add_object(beside, lambda: attributes)
+            self.entries.add(beside, lambda: attributes)
         return is_array
 
     def check_consolidated(self) -> None:
@@ -103,7 +105,7 @@ class _Walk:
                 arrays = [key.removesuffix(f"/{V2_ARRAY}") for key in files if key.endswith(f"/{V2_ARRAY}")]
         for array in arrays:
             if (keys := tuple(array.split("/"))) not in self._seen:
-                self.entries.add_damage(keys, damaged(f"{root}/{array}", "is listed by its group, but is missing"))
+                self.entries.add(keys, damaged(f"{root}/{array}", "is listed by its group, but is missing"))
 
 
 def _holds_chunks(folder: Folder) -> bool:

@@ -67,18 +67,18 @@ class _Sharding(msgspec.Struct):
     index_location: Literal["start", "end"] = "end"
 
 
-class ShardLayout(NamedTuple):
-    """A shard holds inner chunks, and an index with the offset and size of each."""
+class ShardIndex(NamedTuple):
+    """A shard holds inner chunks, and this table of the offset and size of each."""
 
     inner_shape: Shape
     order: Shape  # of the dims in the index, outermost first
-    index_at_end: bool
-    index_dtype: str
-    index_has_crc: bool
+    at_end: bool
+    dtype: str
+    has_crc: bool
 
 
 @dataclass(frozen=True)
-class ArrayLayout:
+class ArrayMetadata:
     """Shapes are in the order of the array's own dims, however it is transposed in storage."""
 
     shape: Shape
@@ -86,7 +86,7 @@ class ArrayLayout:
     file_shape: Shape  # of what one file holds: a chunk or a shard
     key_prefix: tuple[str, ...]
     key_separator: str
-    sharding: tuple[ShardLayout, ...]  # outermost first
+    sharding: tuple[ShardIndex, ...]  # outermost first
     order: Shape  # of the dims in a chunk, outermost first
     codecs: tuple[str, ...]  # what lies between a chunk's little-endian elements and its stored bytes
     encoding: dict[str, Any]  # the fields of the metadata that zarr needs to decode one chunk
@@ -120,13 +120,13 @@ def load_json(folder: Folder, file: str) -> Any:
     return read_json(Extent.whole(folder.file(file)))
 
 
-def array_layout(document: Any, file: str) -> ArrayLayout:
+def array_metadata(document: Any, file: str) -> ArrayMetadata:
     try:
         with parsing(file, "the metadata of a zarr array"):
-            layout = _from_v2(document) if document["zarr_format"] == 2 else _from_v3(document)
-            if len(layout.file_shape) != len(layout.shape) or min(layout.file_shape, default=1) < 1:
-                raise ValueError(f"chunks of {list(layout.file_shape)} do not fit the shape {list(layout.shape)}")
-            return layout
+            metadata = _from_v2(document) if document["zarr_format"] == 2 else _from_v3(document)
+            if len(metadata.file_shape) != len(metadata.shape) or min(metadata.file_shape, default=1) < 1:
+                raise ValueError(f"chunks of {list(metadata.file_shape)} do not fit the shape {list(metadata.shape)}")
+            return metadata
     except _UnsupportedError as feature:
         raise DamagedError(
             f"{file} uses {feature}, which reshard does not read. Leave the array out with --exclude.", file
@@ -146,13 +146,13 @@ def _checked(codec: str) -> str:
     return name
 
 
-def _from_v2(document: Any) -> ArrayLayout:
+def _from_v2(document: Any) -> ArrayMetadata:
     array = msgspec.convert(document, _V2)
     code = str(array.dtype)  # NumPy's, such as "<f4"; but tensorstore writes "bfloat16"
     dtype = _dtype(np.dtype(code).name if code.startswith(("<", ">", "|")) else code)
     codecs = [_checked(codec["id"]) for codec in (*(array.filters or ()), array.compressor) if codec]
     dims = tuple(range(len(array.shape)))
-    return ArrayLayout(
+    return ArrayMetadata(
         array.shape,
         dtype,
         file_shape=tuple(max(length, 1) for length in array.chunks) if 0 in array.shape else array.chunks,
@@ -176,7 +176,7 @@ def _named(item: _Named | str) -> _Named:
     return _Named(item) if isinstance(item, str) else item
 
 
-def _from_v3(document: Any) -> ArrayLayout:
+def _from_v3(document: Any) -> ArrayMetadata:
     array = msgspec.convert(document, _V3)
     for field in sorted(document.keys() - set(_V3.__struct_fields__)):
         if not isinstance(document[field], dict) or document[field].get("must_understand", True):
@@ -197,7 +197,7 @@ def _from_v3(document: Any) -> ArrayLayout:
     if not codecs:
         raise ValueError("it has no codec that turns elements into bytes")
     plain = codecs[0].name == "bytes" and (dtype.itemsize == 1 or codecs[0].configuration.get("endian") == "little")
-    return ArrayLayout(
+    return ArrayMetadata(
         array.shape,
         dtype,
         file_shape=tuple(max(length, 1) for length in file_shape) if 0 in array.shape else file_shape,
@@ -216,7 +216,7 @@ def _from_v3(document: Any) -> ArrayLayout:
     )
 
 
-def _geometry(shape: Shape, listed: list[_Named | str]) -> tuple[tuple[ShardLayout, ...], Shape, list[_Named]]:
+def _geometry(shape: Shape, listed: list[_Named | str]) -> tuple[tuple[ShardIndex, ...], Shape, list[_Named]]:
     """Take the leading transposes and shardings out of a list of codecs: they only say where bytes lie."""
     dims = tuple(range(len(shape)))
     sharding, order, codecs = [], dims, list(map(_named, listed))
@@ -233,15 +233,15 @@ def _geometry(shape: Shape, listed: list[_Named | str]) -> tuple[tuple[ShardLayo
         inner_shape = tuple(length for _, length in sorted(zip(order, shard.chunk_shape, strict=True)))
         if any(inner < 1 or outer % inner for outer, inner in zip(shape, inner_shape, strict=True)):
             raise ValueError(f"chunks of {list(inner_shape)} do not divide shards of {list(shape)}")
-        sharding.append(_shard_layout(shard, inner_shape, order))
+        sharding.append(_shard_index(shard, inner_shape, order))
         shape, codecs = inner_shape, list(map(_named, shard.codecs))
     return tuple(sharding), order, codecs
 
 
-def _shard_layout(shard: _Sharding, inner_shape: Shape, order: Shape) -> ShardLayout:
+def _shard_index(shard: _Sharding, inner_shape: Shape, order: Shape) -> ShardIndex:
     codecs = list(map(_named, shard.index_codecs))
     names = [codec.name for codec in codecs]
     if names not in (["bytes"], ["bytes", "crc32c"]):
         raise _UnsupportedError(f"a shard index with the codecs {names}")
     index_dtype = ">u8" if codecs[0].configuration.get("endian") == "big" else "<u8"
-    return ShardLayout(inner_shape, order, shard.index_location == "end", index_dtype, "crc32c" in names)
+    return ShardIndex(inner_shape, order, shard.index_location == "end", index_dtype, "crc32c" in names)

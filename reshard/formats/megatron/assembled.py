@@ -31,7 +31,7 @@ class Assembled(Tensor):
         self.shape, self.dtype, self._shards = shape, dtype, shards
         self._views: dict[int, Tensor] = {}
 
-    @property
+    @cached_property
     def spec(self) -> ShardingSpec:
         return ListedShards(ShardMetadata(*shard.box, shard.placement) for shard in self._shards)
 

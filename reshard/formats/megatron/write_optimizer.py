@@ -9,12 +9,11 @@ from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.dtypes import DTYPES
-from reshard.checkpoint.objects import TensorValue
 from reshard.checkpoint.tensor import Tensor
-from reshard.engine.execute import read_array
 from reshard.errors import ReshardError, warn
 from reshard.formats.megatron.common import without
 from reshard.formats.megatron.names import EXPERTS, STATE, state_name
+from reshard.formats.steps import step_count
 from reshard.sharding.names import OptimizerState, optimizer_states
 from reshard.text import some
 from reshard.transforms.cast import cast
@@ -65,19 +64,13 @@ def _megatron_states(tensors: Mapping[str, Tensor], states: Mapping[str, Optimiz
 
 
 def _common_step(checkpoint: Checkpoint, names: list[str]) -> int:
-    steps: set[float] = set()
-    for name in names:
-        value: Any = (
-            read_array(name, checkpoint.tensors[name]) if name in checkpoint.tensors else checkpoint.objects[name]()
-        )
-        value = value.array if isinstance(value, TensorValue) else value
-        steps.update(value.reshape(-1).tolist() if hasattr(value, "reshape") else [value])
+    steps = {step_count(name, checkpoint.tensors.get(name) or checkpoint.objects[name]()) for name in names}
     if len(steps) != 1:
         found = f"the steps {some(sorted(steps))}" if steps else "no step"
         raise ReshardError(
             f"Megatron's Adam has one step count for all parameters, but this one has {found}. {_WITHOUT}"
         )
-    return int(steps.pop())
+    return steps.pop()
 
 
 def _param_groups(given: Mapping[str, list[Any]], step: int, args: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -17,9 +17,9 @@ from reshard.checkpoint.tensor import Tensor
 from reshard.errors import DamagedError, ReshardError, damaged, parsing, warn
 from reshard.formats.assets import find_assets
 from reshard.formats.base import Source
+from reshard.formats.entries import Entries
 from reshard.formats.foreign_zarr.array import Store, ZarrTensor, file_in
-from reshard.formats.foreign_zarr.entries import Entries
-from reshard.formats.foreign_zarr.metadata import V2_ARRAY, V3_NODE, array_layout, load_json, read_json
+from reshard.formats.foreign_zarr.metadata import V2_ARRAY, V3_NODE, array_metadata, load_json, read_json
 from reshard.formats.orbax.ocdbt import MANIFEST, Ocdbt
 from reshard.formats.orbax.random_keys import RANDOM_KEYS, read_random_keys
 from reshard.formats.orbax.shardings import SHARDING, partition_spec, read_specs
@@ -63,8 +63,10 @@ class _TreeItem:
         in_ocdbt = MANIFEST in folder.files if tree.use_ocdbt is None else tree.use_ocdbt
         has_arrays = any(not v.skip_deserialize and v.value_type != "string" for v in self.leaves.values())
         get = Ocdbt(folder).get if in_ocdbt and has_arrays else partial(file_in, folder)
-        complete = tree.store_array_data_equal_to_fill_value
-        self._store = Store(str(folder), get, fill_missing_chunks or complete is False, bool(complete))
+        if complete := tree.store_array_data_equal_to_fill_value:
+            self._store = Store(str(folder), get, "lost")
+        else:
+            self._store = Store(str(folder), get, "fill" if fill_missing_chunks or complete is False else "error")
         self._specs = read_specs(folder)
         self._strings = cache(partial(load_json, folder, STRINGS))
 
@@ -75,20 +77,20 @@ class _TreeItem:
             if path not in parents or not value.skip_deserialize:
                 self._add_leaf(entries, (*prefix, *path), flat_name(path), value)
         if impls := read_random_keys(self._folder):
-            entries.add_object((*prefix, RANDOM_KEYS), lambda: impls)
+            entries.add((*prefix, RANDOM_KEYS), lambda: impls)
 
     def _add_leaf(self, entries: Entries, path: EntryPath, array: str, value: Value) -> None:
         kind = "None" if value.value_type == "NamedTuple" else value.value_type  # as Orbax restores an empty one
         if kind in EMPTY_VALUES:
-            entries.add_object(path, EMPTY_VALUES[kind])
+            entries.add(path, EMPTY_VALUES[kind])
         elif value.skip_deserialize:
             error = DamagedError(
                 f"{self._folder} keeps {array!r} in the 'checkpoint' file of early Orbax releases, which reshard does "
                 "not read. Restore it with Orbax and save it again, or leave the entry out with --exclude."
             )
-            entries.add_damage(path, error)
+            entries.add(path, error)
         elif kind == "string":
-            entries.add_object(path, partial(self._string, array))
+            entries.add(path, partial(self._string, array))
         else:
             entries.add_tensor(path, partial(self._tensor, array))
 
@@ -101,10 +103,10 @@ class _TreeItem:
         file = f"{self._folder}/{key}"
         if (document := self._store.get(key)) is None:
             raise damaged(file, "is missing")
-        layout, spec = array_layout(read_json(document), file), self._specs.get(array)
-        if spec is not None and partition_spec(spec, layout.shape) is None:
+        metadata, spec = array_metadata(read_json(document), file), self._specs.get(array)
+        if spec is not None and partition_spec(spec, metadata.shape) is None:
             spec = None
-        return ZarrTensor(name, layout, self._store, f"{array}/", spec)
+        return ZarrTensor(name, metadata, self._store, f"{array}/", spec)
 
 
 def _step_metadata(folder: Folder) -> dict[str, Any]:
@@ -123,7 +125,7 @@ def _add_json_items(entries: Entries, folder: Folder, names: Collection[str]) ->
     for name in names:
         item = folder.folder(name)
         if file := next((file for file in _JSON_FILES if file in item.files), None):
-            entries.add_object((name,), cache(partial(load_json, item, file)))
+            entries.add((name,), cache(partial(load_json, item, file)))
         else:
             others.append(name)
     return others
@@ -131,7 +133,7 @@ def _add_json_items(entries: Entries, folder: Folder, names: Collection[str]) ->
 
 def _add_custom_metadata(entries: Entries, prefix: EntryPath, value: object) -> None:
     if value:
-        entries.add_object((*prefix, CUSTOM_METADATA), lambda: value)
+        entries.add((*prefix, CUSTOM_METADATA), lambda: value)
 
 
 def _read_tree(entries: Entries, source: Source, step: dict[str, Any]) -> None:
@@ -166,7 +168,7 @@ def _read_step(entries: Entries, source: Source, step: dict[str, Any]) -> None:
             _add_custom_metadata(entries, (name,), item.tree.custom_metadata)
     _add_custom_metadata(entries, (), step.get(CUSTOM_METADATA))
     for name in lost:
-        entries.add_damage((name,), damaged(f"{folder}/{name}", "is an item of this step, but is missing"))
+        entries.add((name,), damaged(f"{folder}/{name}", "is an item of this step, but is missing"))
     if unread := _add_json_items(entries, folder, others):
         warn(f"Left out {count(len(unread), 'item')} of {folder} that only Orbax can read: {some(unread, 40)}.")
 

@@ -6,6 +6,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -18,9 +19,9 @@ from reshard.checkpoint.paths import EntryPath, flat_name
 from reshard.checkpoint.pieces import in_memory
 from reshard.checkpoint.tensor import WholeTensor
 from reshard.engine.jobs import Slot, Transfer
-from reshard.errors import ReshardError, warn
+from reshard.errors import ReshardError
 from reshard.formats.assets import asset_documents
-from reshard.formats.base import Sink, WriteOptions
+from reshard.formats.base import Sink, WriteOptions, warn_of_dropped_objects
 from reshard.formats.foreign_zarr.metadata import V3_NODE
 from reshard.formats.native import arrays
 from reshard.formats.orbax.ocdbt import MANIFEST
@@ -39,7 +40,6 @@ from reshard.formats.orbax.tree import (
     string_keys,
 )
 from reshard.sharding.tiling import Grid
-from reshard.text import count, some
 from reshard.transforms.views import pad
 
 # Not "jax.Array": without a target, Orbax restores that only on the devices that it was saved from.
@@ -55,7 +55,7 @@ class _Item:
         self.tensors = dict(checkpoint.tensors)
         self.strings: dict[str, str] = {}
         self.json_items: dict[str, Any] = {}
-        dropped = []
+        dropped = {}
         for name, load in checkpoint.objects.items():
             path, value = checkpoint.path(name), load()
             # Such an entry was never part of a training state's tree, and Orbax refuses a tree with more than it asks.
@@ -67,12 +67,8 @@ class _Item:
                 for leaf_path, leaf in leaves.items():
                     self._add(leaf_path, leaf)
             else:
-                dropped.append(name)
-        if dropped:
-            warn(
-                f"Left out {count(len(dropped), 'object entry', 'object entries')} that orbax cannot hold: "
-                f"{some(dropped, 40)}. To keep them, convert to zarr."
-            )
+                dropped[name] = load
+        warn_of_dropped_objects(replace(checkpoint, objects=dropped), "orbax")
         self.custom_metadata = self.json_items.pop(CUSTOM_METADATA, None)
         self.random_keys = self.json_items.pop(RANDOM_KEYS, {})
 

@@ -128,7 +128,7 @@ def test_zarr_locks_are_no_arrays(tmp_path):
         ("metadata.json", {"sharded_backend_version": 2}, "backend 'zarr', version 2"),
         ("output_layer.weight/.zarray", {"compressor": {"id": "blosc"}}, "compressed"),
         ("output_layer.weight/.zarray", {"order": "F"}, "column-major"),
-        ("output_layer.weight/.zarray", {"chunks": [0, 16]}, "not the description of a zarr v2 array"),
+        ("output_layer.weight/.zarray", {"chunks": [0, 16]}, r"chunks of \[0, 16\] do not fit"),
     ],
 )
 def test_unknown_storage_is_refused_by_name(file, change, message, tmp_path):

@@ -159,7 +159,7 @@ def test_an_optimizer_that_megatron_cannot_continue_is_refused(tmp_path):
     del without_groups["optimizer"]["param_groups"]
     for message, run in {
         "Only Adam's state": torch_run(names, torch.optim.SGD, momentum=0.9),
-        "the steps 2.0, 3.0": uneven,
+        "the steps 2, 3": uneven,
         "param_groups lack lr": without_groups,
     }.items():
         torch.save(run, tmp_path / "in.pt")
