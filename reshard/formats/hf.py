@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -11,6 +12,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from reshard.checkpoint.checkpoint import CONFIG, Checkpoint
+from reshard.checkpoint.dtypes import DTYPES, DType
 from reshard.errors import DamagedError, ReshardError, damaged, parsing, warn
 from reshard.formats import safetensors
 from reshard.formats.assets import WEIGHT_SUFFIXES, asset_documents, find_assets
@@ -181,11 +183,27 @@ def _stem(checkpoint: Checkpoint) -> str:
     return "diffusion_pytorch_model" if "_diffusers_version" in config else "model"
 
 
+def _warn_of_narrower_config(checkpoint: Checkpoint) -> None:
+    """transformers 5 loads weights in the config's dtype, and rounds them without a word."""
+    config = checkpoint.config() or {}
+    named = DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")))
+    nbytes: Counter[DType] = Counter()
+    for tensor in checkpoint.tensors.values():
+        nbytes[tensor.dtype] += tensor.nbytes
+    for found, _ in nbytes.most_common(1):
+        if named and named is not found and found.is_castable and named.itemsize <= found.itemsize:
+            warn(
+                f"The weights are {found}, but {CONFIG} says {named}, to which transformers will round them. "
+                f"To make them agree, add --dtype {found} or --dtype {named}."
+            )
+
+
 def _write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
     warn_of_dropped_objects(checkpoint, "a Hugging Face folder")
     stem = _stem(checkpoint)
     if CONFIG not in checkpoint.assets and stem == "model":
         warn(f"The source has no {CONFIG}, which transformers needs. Add it and the tokenizer with --assets-from DIR.")
+    _warn_of_narrower_config(checkpoint)
     tensors = without_tied_head(checkpoint).tensors
     files = deal_into_files({name: tensor.nbytes for name, tensor in tensors.items()}, options.max_shard_size, stem)
 

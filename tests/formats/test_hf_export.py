@@ -1,6 +1,7 @@
 """Hugging Face folders as a target, with transformers as the judge."""
 
 import json
+import warnings
 
 import pytest
 import torch
@@ -156,3 +157,16 @@ def test_a_model_on_the_hub_is_read_in_place():
     opened, expected = reshard.open(f"hf://{SMOL}"), load_file(hf_hub_download(SMOL, "model.safetensors"))
     assert opened.keys() == expected.keys()
     assert torch.equal(opened["model.embed_tokens.weight"][100:110], expected["model.embed_tokens.weight"][100:110])
+
+
+def test_a_config_that_would_have_the_weights_rounded_is_pointed_out(tmp_path):
+    reshard.convert(checkpoint_of("hf-llama"), tmp_path / "base", to="hf", dtype="bf16")
+    masters = {name: tensor.float() + 2**-12 for name, tensor in expected_tensors("hf-llama").items()}
+    save_file(masters, tmp_path / "in.safetensors")
+    options = {"to": "hf", "assets_from": tmp_path / "base"}
+    with pytest.warns(reshard.ReshardWarning, match=r"are float32, but config\.json says bfloat16"):
+        reshard.convert(tmp_path / "in.safetensors", tmp_path / "rounded", **options)
+    assert load_model(tmp_path / "rounded").dtype == torch.bfloat16
+    with warnings.catch_warnings(action="error", category=reshard.ReshardWarning):
+        reshard.convert(tmp_path / "in.safetensors", tmp_path / "exact", dtype="float32", **options)
+    assert torch.equal(load_model(tmp_path / "exact").model.norm.weight, masters["model.norm.weight"])
