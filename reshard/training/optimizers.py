@@ -72,6 +72,31 @@ def named_state(state: State, path: EntryPath) -> dict[str, Any]:
     }
 
 
+def _listed_names(groups: list[dict[str, Any]]) -> dict[Any, str]:
+    """By each parameter's key, the name that its group gives it: the key itself, or what ``named_parameters`` gave."""
+    names: dict[Any, str] = {}
+    for group in groups:
+        keys = group.get("params", ())
+        names |= dict(zip(keys, group.get("param_names", ()), strict=False))
+        names |= {key: key for key in keys if isinstance(key, str)}
+    return names
+
+
+def _paired_by_name(
+    own: list[dict[str, Any]], names: dict[int, list[str]], stored: list[dict[str, Any]]
+) -> dict[int, str] | None:
+    """The stored key for each of an optimizer's numbers, if both sides list the same names, in whatever order."""
+    listed, theirs = _listed_names(own), _listed_names(stored)
+    keys = {name: str(key) for key, name in theirs.items()}
+    paired = {}
+    for number in (number for group in own for number in group["params"]):
+        known = [name for name in (listed.get(number), *names.get(number, ())) if name in keys]
+        if not known:
+            return None
+        paired[number] = keys[known[0]]
+    return paired if len(set(paired.values())) == len(paired) == len(theirs) else None
+
+
 class OptimizerLoad:
     """Builds an optimizer's state from what is stored. So a fresh optimizer needs no dummy step to have one."""
 
@@ -117,6 +142,8 @@ class OptimizerLoad:
         theirs = [group.get("params", []) for group in self._groups]
         if names and not any(type(key) is int for keys in theirs for key in keys):
             return {number: next(filter(self._is_known, tied), tied[0]) for number, tied in names.items()}
+        if paired := _paired_by_name(self._own["param_groups"], names, self._groups):
+            return paired
         if theirs and list(map(len, own)) != list(map(len, theirs)):
             raise ReshardError(
                 f"The optimizer {self._name!r} has groups of {list(map(len, own))} parameters, and the checkpoint's "
