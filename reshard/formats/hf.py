@@ -126,6 +126,8 @@ def _index(folder: Folder, name: str) -> _Index:
 
 def _read_indexed(folder: Folder, index_name: str) -> Checkpoint:
     index = _index(folder, index_name)
+    if not index.weight_map:
+        raise damaged(folder.file(index_name).name, "lists no tensors")
     names_by_file: dict[str, list[str]] = {}
     for name, key in index.weight_map.items():
         names_by_file.setdefault(key, []).append(name)

@@ -98,6 +98,8 @@ def latest_checkpoint(run: PathLike) -> str | None:
     url = url_of(run)
     if url is None and not os.path.lexists(local_path(run)):
         return None
+    if url is None and local_path(run).is_file():
+        raise InvalidError(f"{os.fspath(run)} is a file. Give the folder that holds the run's checkpoints.")
     folder = remote_folder(url) if url else LocalFolder(local_path(run))
     steps = [step for step in _steps(folder) if url or not _is_alias(local_path(run) / step.name)]
     warn_of_mixed_series(folder, (step.name for step in steps))

@@ -135,6 +135,9 @@ def test_a_tensor_that_two_files_have_and_the_index_does_not_list_is_not_guessed
     with pytest.raises(reshard.ReshardError, match="both have the entry 'extra'"):
         reshard.open(tmp_path)
     assert list(reshard.open(tmp_path, exclude="extra")) == ["a", "b"]
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {}}))
+    with pytest.raises(reshard.ReshardError, match="lists no tensors"):
+        reshard.open(tmp_path)
 
 
 def test_a_prefix_without_its_dot_does_not_cut_into_other_names(tmp_path):

@@ -21,6 +21,8 @@ def save_steps(run, *steps, **options):
 def test_the_latest_checkpoint_is_the_complete_one_with_the_highest_step(tmp_path):
     assert reshard.latest_checkpoint(tmp_path / "not yet") is None
     assert reshard.latest_checkpoint(tmp_path) is None
+    with pytest.raises(reshard.ReshardError, match="is a file"):
+        reshard.latest_checkpoint(__file__)
     save_steps(tmp_path, 10, 9)
     (tmp_path / ".step_11.partial" / "new").mkdir(parents=True)
     assert reshard.latest_checkpoint(tmp_path) == str(tmp_path / "step_10")
