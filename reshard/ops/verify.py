@@ -18,13 +18,14 @@ from reshard.engine.jobs import Job
 from reshard.engine.parcels import Portion, even_parcels
 from reshard.engine.plan import Survey, survey
 from reshard.engine.reader import Reader
-from reshard.errors import DamagedError, InvalidError
+from reshard.errors import DamagedError, InvalidError, ReshardError
+from reshard.formats.unsupported import UnsupportedError, unsupported_entries
 from reshard.ops.reading import Reading, apply_changes, apply_filters, open_source
 from reshard.ops.sharing import run_together
 from reshard.ops.team import Progress, current_team
 from reshard.sharding.box import Box, Shape
 from reshard.storage.places import PathLike
-from reshard.text import count
+from reshard.text import count, some
 
 
 @dataclass(frozen=True)
@@ -82,15 +83,15 @@ def verify(
 ) -> Verification:
     """Check coverage, stored shapes, replicas and checksums; with ``finite``, also that no value is NaN or infinite.
 
-    Damage is returned, not raised. Raises ``ReshardError`` for a path that is no checkpoint.
+    Damage is returned, not raised. Raises ``ReshardError`` for a path that is no checkpoint, and for an
+    entry that reshard cannot read, of which it can say neither that it is sound nor that it is damaged.
     """
     team = current_team.get()
     mismatches: list[ChecksumError] = []
     executor = Executor(Budget.within(max_memory, team.cores), Ledger(mismatches.append))
     try:
         with team.failing_together():  # one worker may miss a file that the others see
-            stored = open_source(path, reading)
-            checkpoint = apply_changes(apply_filters(stored, reading), reading, stored)
+            checkpoint = _open(path, reading)
             team.gather(None)
     except DamagedError as error:
         return Verification([Damage(None, None, error.file, str(error))])
@@ -112,6 +113,19 @@ def verify(
     damage = sorted(dict.fromkeys(damage), key=lambda item: (order.get(item.name or "", -1), item.box or ()))
     counts = len(checkpoint.tensors), len(checkpoint.objects), found.nbytes, found.checksummed_bytes
     return Verification(damage, checkpoint.format, *counts)
+
+
+def _open(path: PathLike, reading: Reading) -> Checkpoint:
+    """With its damaged entries still in it."""
+    try:
+        stored = open_source(path, reading)
+    except UnsupportedError as error:
+        raise ReshardError(str(error)) from None
+    chosen = apply_filters(stored, reading)
+    if entries := unsupported_entries(chosen):
+        first = next(iter(entries.values()))
+        raise ReshardError(f"Cannot check {count(len(entries), 'entry', 'entries')}: {some(entries)}. {first}")
+    return apply_changes(chosen, reading, stored)
 
 
 def _survey_readable(checkpoint: Checkpoint) -> tuple[Survey, list[Portion], list[Damage]]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from reshard.engine.plan import survey
 from reshard.errors import DamagedError, InvalidError, ReshardError, ReshardWarning, warn
 from reshard.formats.detect import NUMBER, Found, checkpoints_in, later_strays, series_of, step_of, warn_of_mixed_series
+from reshard.formats.unsupported import UnsupportedError
 from reshard.storage.folder import Folder
 from reshard.storage.local import LocalFolder
 from reshard.storage.places import PathLike, base_name, local_path, remote_folder, url_of
@@ -59,12 +60,15 @@ class _Step:
             for format, source in self._sources.values():
                 checkpoint = format.read(source)
                 for error in checkpoint.damage.values():
-                    raise error
+                    if not isinstance(error, UnsupportedError):  # the job's own loader can read it
+                        raise error
                 if look_for_files:
                     for extent in survey(checkpoint.distinct_tensors.values()).extents:
                         extent.blob.require(extent.start, extent.size)
                     for read in checkpoint.objects.values():
                         read()
+        except UnsupportedError:
+            raise
         except DamagedError as error:
             return str(error)
         return None if self._sources else "It holds no checkpoint."

@@ -96,6 +96,22 @@ def test_what_is_no_checkpoint_is_a_refusal(tmp_path, cli):
     assert cli("verify", tmp_path).status == 2
 
 
+def with_flat_optimizer(folder):
+    """As FSDP1 saves it: sound, but cut in a way that only the job knows."""
+    source = copy_of("ranks-fsdp2", folder)
+    for rank in range(3):
+        torch.save({"state": {0: {"exp_avg": torch.full((9,), rank)}}}, source / f"optim_world_size_3_rank_{rank}.pt")
+    return source
+
+
+def test_an_entry_that_reshard_cannot_read_is_no_damage(tmp_path, cli):
+    source = with_flat_optimizer(tmp_path).rename(tmp_path / "step_2")
+    outcome = cli("verify", source)
+    assert (outcome.status, "Cannot check 1 entry: optim.state.0.exp_avg" in outcome.err) == (2, True)
+    assert cli("verify", source, "--exclude", "optim.*").status == 0
+    assert reshard.latest_checkpoint(tmp_path) == str(source)
+
+
 def damage_at_random(files, generator):
     """Mostly a flipped bit. The index is picked often, as it is the one file that is not guarded the same way."""
     indexes = [file for file in files if file.name == ".metadata" or file.parent.name == "in.zarr"]

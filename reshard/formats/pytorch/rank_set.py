@@ -12,10 +12,11 @@ from reshard.checkpoint.tensor import ShardedTensor, StoredShard, Tensor
 from reshard.errors import DamagedError, InvalidError, damaged, parsing
 from reshard.formats.pytorch.archive import load_saved
 from reshard.formats.pytorch.distributed import Held, united_tensor
-from reshard.formats.pytorch.entries import OneRankError, entry_nodes, is_distributed, unsupported
+from reshard.formats.pytorch.entries import OneRankError, entry_nodes, is_distributed
 from reshard.formats.pytorch.per_rank import united_value
 from reshard.formats.pytorch.tensors import SavedTensor, is_tensor, saved_tensor, wrapper_subclass
 from reshard.formats.pytorch.values import entry_value
+from reshard.formats.unsupported import UnsupportedError, unsupported
 from reshard.sharding.box import Box
 from reshard.storage.blob import Blob
 
@@ -146,7 +147,7 @@ def _check_copies(
             "FSDP1 saves its optimizer so, as flat shards whose parameters and padding only the job knows. Leave it "
             f"out with --exclude '{OPTIMIZER}.*', or save it with FSDP.optim_state_dict."
         )
-    raise DamagedError(
+    raise UnsupportedError(
         f"Tensor {name!r} differs between {parts[0].file} and the files of other ranks, which record no placement "
         f"for it. {advice}"
     )
