@@ -7,9 +7,13 @@ from typing import Any, ClassVar, Self
 
 import ml_dtypes
 import numpy as np
-from zarr.core.dtype import data_type_registry
 from zarr.core.dtype.common import HasItemSize
-from zarr.dtype import DataTypeValidationError, ZDType
+from zarr.dtype import ZDType, data_type_registry
+
+try:
+    from zarr.errors import DataTypeValidationError  # type: ignore[attr-defined, unused-ignore]
+except ImportError:  # zarr 3.1 has it only here, where later versions warn
+    from zarr.dtype import DataTypeValidationError
 
 _SPECIAL = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
