@@ -2,8 +2,6 @@
 
 import struct
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 
 class ReshardError(Exception):
@@ -38,17 +36,23 @@ def damaged(file: object, problem: str) -> DamagedError:
     return DamagedError(f"{file} {problem}. {RESTORE}", str(file))
 
 
-@contextmanager
-def parsing(file: object, expected: str) -> Iterator[None]:
-    """Blame the file for whatever goes wrong while its metadata is taken apart: damage can give it any structure."""
-    try:
-        yield
-    except ReshardError as error:
+class parsing:
+    """Blames the file for whatever goes wrong while its metadata is taken apart: damage can give it any structure."""
+
+    def __init__(self, file: object, expected: str) -> None:
+        self._file, self._expected = file, expected
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            return
         if isinstance(error, InvalidError):
-            raise ReshardError(f"Cannot read {file}: {error}") from error
-        raise
-    except _MALFORMED as error:
-        raise damaged(file, f"is not {expected} ({type(error).__name__}: {str(error)[:100]})") from error
+            raise ReshardError(f"Cannot read {self._file}: {error}") from error
+        if isinstance(error, _MALFORMED) and not isinstance(error, ReshardError):
+            cause = f"{type(error).__name__}: {str(error)[:100]}"
+            raise damaged(self._file, f"is not {self._expected} ({cause})") from error
 
 
 _MALFORMED = (

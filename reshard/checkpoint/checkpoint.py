@@ -28,6 +28,7 @@ class Checkpoint:
     damage: Mapping[str, DamagedError] = field(default_factory=dict)  # entries of which only the name is known
     origins: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the stored names behind a changed entry
     audit: Callable[[], Iterable[DamagedError]] = tuple  # finds damage in files that reading has no need of
+    id: str | None = None  # the same for its copies and for no other checkpoint, if its format records one
 
     @property
     def names(self) -> list[str]:

@@ -6,7 +6,8 @@ of offsets and strides, and views cost nothing when the data is read.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import lru_cache
 from math import prod
 from operator import mul
 from typing import NamedTuple, TypeAlias
@@ -29,7 +30,12 @@ class Strided(NamedTuple):
 
     def span(self, lengths: Shape) -> int:
         """The number of bytes from the first element to the end of the last."""
-        return sum(map(mul, lengths, self.strides)) - sum(self.strides) + self.dtype.itemsize
+        return span_of(lengths, self.strides, self.dtype.itemsize)
+
+
+@lru_cache(maxsize=1024)
+def span_of(lengths: Shape, strides: Shape, itemsize: int) -> int:
+    return sum(map(mul, lengths, strides)) - sum(strides) + itemsize
 
 
 class Mapped(NamedTuple):
@@ -62,11 +68,11 @@ Data: TypeAlias = Strided | Mapped | Replicas | Reduced
 
 def stored(extent: Extent, dtype: DType, shape: Shape, offset: int = 0, strides: Shape | None = None) -> Strided:
     """An array in an extent, by default row-major. Refuses one that does not lie inside it."""
-    data = Strided(extent, offset, row_major_strides(shape, dtype.itemsize) if strides is None else strides, dtype)
-    sane = len(data.strides) == len(shape) and min((offset, *data.strides, *shape)) >= 0
-    if not sane or (0 not in shape and offset + data.span(shape) > extent.size):
+    strides = row_major_strides(shape, dtype.itemsize) if strides is None else strides
+    sane = len(strides) == len(shape) and min((offset, *strides, *shape)) >= 0
+    if not sane or (0 not in shape and offset + span_of(shape, strides, dtype.itemsize) > extent.size):
         raise damaged(extent.blob.name, f"has too few bytes for a {dtype} array of shape {list(shape)}")
-    return data
+    return Strided(extent, offset, strides, dtype)
 
 
 class Rearranged(Blob):
@@ -100,15 +106,13 @@ def zeros(dtype: DType, ndim: int) -> Strided:
 _ZEROS = Extent.whole(Memory(bytes(16)))
 
 
-def leaves(data: Data) -> Iterator[Strided]:
+def leaves(data: Data) -> list[Strided]:
     if isinstance(data, Strided):
-        yield data
-    else:
-        for source in (data.source,) if isinstance(data, Mapped) else data.sources:
-            yield from leaves(source)
+        return [data]
+    return leaves(data.source) if isinstance(data, Mapped) else [leaf for part in data.sources for leaf in leaves(part)]
 
 
-def map_leaves(data: Data, change: Callable[[Strided], Strided]) -> Data:
+def map_leaves(data: Data, change: Callable[[Strided], Data]) -> Data:
     if isinstance(data, Strided):
         return change(data)
     if isinstance(data, Mapped):
@@ -122,24 +126,26 @@ def restrided(data: Data, change: Callable[[Shape], Shape]) -> Data:
 
 def advanced(data: Data, index: Shape) -> Data:
     """The same data, starting from the element at ``index``."""
-
-    def advance(leaf: Strided) -> Strided:
-        return Strided(leaf.extent, leaf.offset + sum(map(mul, index, leaf.strides)), leaf.strides, leaf.dtype)
-
-    return map_leaves(data, advance) if any(index) else data
+    if not any(index):
+        return data
+    if isinstance(data, Strided):
+        return Strided(data.extent, data.offset + sum(map(mul, index, data.strides)), data.strides, data.dtype)
+    return map_leaves(data, lambda leaf: advanced(leaf, index))
 
 
 class Piece(NamedTuple):
     box: Box
     data: Data
 
-    def stored_arrays(self) -> Iterator[tuple[Strided, Shape]]:
+    def stored_arrays(self) -> list[tuple[Strided, Shape]]:
         """The arrays whose bytes are really read for this piece, and their shapes."""
+        arrays = []
         for leaf in leaves(self.data):
             shape = self.box.lengths
-            while isinstance(blob := leaf.extent.blob, Rearranged):
+            while type(blob := leaf.extent.blob) is Rearranged:
                 leaf, shape = blob.source, blob.shape
-            yield leaf, shape
+            arrays.append((leaf, shape))
+        return arrays
 
     def cropped(self, box: Box) -> Piece | None:
         """The part of this piece that lies in ``box``."""

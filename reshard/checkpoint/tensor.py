@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
 from reshard.checkpoint.dtypes import DType
-from reshard.checkpoint.pieces import Data, Piece, Replicas
+from reshard.checkpoint.pieces import Data, Piece, Replicas, advanced
 from reshard.errors import DamagedError
 from reshard.sharding.box import Box, Shape
 from reshard.sharding.metadata import ShardMetadata
@@ -60,8 +61,8 @@ class TiledTensor(Tensor):
     def __init__(self, name: str, shape: Shape, dtype: DType) -> None:
         check_shape(name, shape, dtype)
         self.name, self.shape, self.dtype = name, shape, dtype
-        self._located: dict[int, Piece] = {}
-        self._all_pieces: list[Piece] | None = None
+        self._located: dict[int, Data] = {}
+        self._latest: tuple[Box | None, Sequence[Piece]] = None, ()
 
     @property
     @abstractmethod
@@ -75,17 +76,19 @@ class TiledTensor(Tensor):
         _ = self.tiling
 
     def pieces(self, box: Box) -> Iterator[Piece]:
-        if box.lengths != self.shape:
-            return filter(None, (self._piece(*found).cropped(box) for found in self.tiling.under(box)))
-        if self._all_pieces is None:  # a small tensor is asked for whole at each stage of a run
-            self._all_pieces = [self._piece(*found) for found in self.tiling.under(box)]
-        return iter(self._all_pieces)
+        latest, pieces = self._latest  # each stage of a run asks a small tensor for the same box
+        if box != latest:
+            overlaps = self.tiling.overlaps(box)
+            pieces = [Piece(part, advanced(self._data(number), corner)) for number, part, corner in overlaps]
+            self._latest = box, pieces
+        return iter(pieces)
 
-    def _piece(self, number: int, box: Box) -> Piece:
+    def _data(self, number: int) -> Data:
         try:
-            return self._located.get(number) or self._located.setdefault(number, Piece(box, self.locate(number)))
+            return self._located.get(number) or self._located.setdefault(number, self.locate(number))
         except DamagedError as error:
-            raise DamagedError(f"Cannot read {box} of tensor {self.name!r}: {error}", error.file) from None
+            tile = self.tiling[number]
+            raise DamagedError(f"Cannot read {tile} of tensor {self.name!r}: {error}", error.file) from None
 
 
 class WholeTensor(TiledTensor):
@@ -122,13 +125,13 @@ class ShardedTensor(TiledTensor):
     @property
     def spec(self) -> ShardingSpec:
         if self._spec is None:
-            self._spec = ListedShards(ShardMetadata(*shard.box, shard.placement) for shard in self._shards)
+            self._spec = _listed(tuple([shard[:2] for shard in self._shards]))
         return self._spec
 
     def _tiled(self) -> tuple[Tiling, Sequence[Sequence[int]]]:
         if self._tiles is None:
             try:
-                self._tiles = tile(self.shape, tuple(shard.box for shard in self._shards))
+                self._tiles = tile(self.shape, tuple([shard.box for shard in self._shards]))
             except CoverageError as error:
                 raise DamagedError(
                     f"Tensor {self.name!r} {error}. A file is missing, or its writer recorded false offsets: "
@@ -141,11 +144,17 @@ class ShardedTensor(TiledTensor):
         return self._tiled()[0]
 
     def locate(self, number: int) -> Data:
-        copies = [self._shards[position] for position in self._tiled()[1][number]]
-        if len(copies) == 1:
-            return copies[0].locate()
+        positions = self._tiled()[1][number]
+        if len(positions) == 1:
+            return self._shards[positions[0]].locate()
+        copies = [self._shards[position] for position in positions]
         holders = tuple(copy.placement or f"copy {i}" for i, copy in enumerate(copies))
         return Replicas(tuple(copy.locate() for copy in copies), holders, self.dtype)
+
+
+@lru_cache(maxsize=256)
+def _listed(shards: tuple[tuple[Box, str | None], ...]) -> ListedShards:
+    return ListedShards(ShardMetadata(*box, placement) for box, placement in shards)
 
 
 def check_stored_as(file: str, declared: tuple[Shape, DType], found: tuple[Shape, DType]) -> None:

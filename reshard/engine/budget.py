@@ -30,7 +30,6 @@ def available_cores() -> int:
 class Budget:
     threads: int
     band_bytes: int
-    in_step: bool = False  # no thread runs far ahead of another, for a target that must put their writes in order
 
     @staticmethod
     def within(max_memory: int | str = DEFAULT_MAX_MEMORY, cores: int | None = None) -> "Budget":

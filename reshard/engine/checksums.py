@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
@@ -78,15 +79,18 @@ class ChecksumError(DamagedError):
         return DamagedError, (str(self), self.file)  # an extent cannot go to another process
 
 
-def _raise(error: ChecksumError) -> None:
+OnMismatch = Callable[[ChecksumError], None]
+
+
+def raise_mismatch(error: ChecksumError) -> None:
     raise error
 
 
 class Ledger:
     """Checks what a run reads against the source's checksums, block by block, as each block becomes complete."""
 
-    def __init__(self, on_mismatch: Callable[[ChecksumError], None] = _raise) -> None:
-        self.on_mismatch = on_mismatch
+    def __init__(self, on_mismatch: OnMismatch = raise_mismatch) -> None:
+        self._on_mismatch = on_mismatch
         self._open: dict[tuple[Extent, int], tuple[str, Fragments]] = {}
         self._lock = threading.Lock()
 
@@ -94,7 +98,7 @@ class Ledger:
         """Note that ``data`` was read at ``offset`` of the extent."""
         if len(data) == extent.size <= extent.block_size:  # a whole small shard
             if crc32(data.data) != extent.crcs[0]:
-                self.on_mismatch(ChecksumError(tensor, extent, 0))
+                self._on_mismatch(ChecksumError(tensor, extent, 0))
             return
         for number, start, length in split_range(offset, len(data), extent.block_size):
             crc: int | None = crc32(data[:length].data)
@@ -102,7 +106,7 @@ class Ledger:
             if length < (size := len(extent.block(number))):
                 crc = self._add(tensor, extent, number, range(start, start + length), crc or 0, size)
             if crc is not None and crc != extent.crcs[number]:
-                self.on_mismatch(ChecksumError(tensor, extent, number))
+                self._on_mismatch(ChecksumError(tensor, extent, number))
 
     def _add(self, tensor: str, extent: Extent, number: int, part: range, crc: int, size: int) -> int | None:
         with self._lock:
@@ -117,23 +121,22 @@ class Ledger:
         """Hand over the blocks that were read only in part."""
         with self._lock:
             blocks, self._open = self._open, {}
-        return [OpenBlock(*key, *value, self.on_mismatch) for key, value in blocks.items()]
+        return [OpenBlock(*key, *value) for key, value in blocks.items()]
 
 
-class OpenBlock:
+class OpenBlock(NamedTuple):
     """A block that was read only in part. Nothing read from it is known to be right until it is settled."""
 
-    def __init__(
-        self, extent: Extent, number: int, tensor: str, read: Fragments, on_mismatch: Callable[[ChecksumError], None]
-    ) -> None:
-        self.extent, self.number, self.tensor, self.fragments = extent, number, tensor, read
-        self._on_mismatch = on_mismatch
+    extent: Extent
+    number: int
+    tensor: str
+    fragments: Fragments
 
     @property
     def gaps(self) -> list[range]:
         return self.fragments.gaps(len(self.extent.block(self.number)))
 
-    def settle(self, buffer: Bytes) -> int:
+    def settle(self, buffer: Bytes, on_mismatch: OnMismatch = raise_mismatch) -> int:
         """Read the rest of the block and check it. Returns the number of bytes read."""
         block, gaps = self.extent.block(self.number), self.gaps
         for gap in gaps:
@@ -142,7 +145,7 @@ class OpenBlock:
                 self.extent.blob.read_into(self.extent.start + block.start + start, data)
                 self.fragments.add(start, start + len(data), crc32(data.data))
         if self.fragments.whole(len(block)) != self.extent.crcs[self.number]:
-            self._on_mismatch(ChecksumError(self.tensor, self.extent, self.number))
+            on_mismatch(ChecksumError(self.tensor, self.extent, self.number))
         return sum(map(len, gaps))
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from reshard.checkpoint.dtypes import Array
 from reshard.checkpoint.tensor import Tensor
 from reshard.engine.budget import Budget
-from reshard.engine.checksums import Ledger, OpenBlock
+from reshard.engine.checksums import Ledger, OnMismatch, OpenBlock, raise_mismatch
 from reshard.engine.jobs import FillJob, Job
 from reshard.engine.plan import Task, tasks
 from reshard.engine.prefetch import prefetch
@@ -42,10 +42,9 @@ class _Running:
 class Executor:
     """Runs jobs. Keep one to reuse its buffers; it serves one run at a time."""
 
-    def __init__(self, budget: Budget, ledger: Ledger | None = None) -> None:
-        self.budget = budget
-        self.ledger = ledger or Ledger()
-        self._readers = [Reader(budget.band_bytes, self.ledger) for _ in range(budget.threads)]
+    def __init__(self, budget: Budget, on_mismatch: OnMismatch = raise_mismatch) -> None:
+        self.budget, self._on_mismatch = budget, on_mismatch
+        self._readers = [Reader(budget.band_bytes) for _ in range(budget.threads)]
 
     @property
     def bytes_read(self) -> int:
@@ -66,23 +65,27 @@ class Executor:
         parcels: Mapping[int, Sequence[Job]],
         finished: Callable[[int, list[OpenBlock]], None],
         advance: Advance | None = None,
+        *,
+        in_step: bool = False,
     ) -> None:
-        """Run groups of jobs, with no pause between them. ``finished`` gets each one's number and unchecked blocks."""
+        """Run groups of jobs, with no pause between them. ``finished`` gets each one's number and unchecked blocks.
+
+        With ``in_step`` no thread runs far ahead of another, for a target that must put their writes in order.
+        """
         lock, turn = threading.Lock(), threading.Lock()
 
         def all_tasks() -> Iterator[tuple[_Running, Task]]:
             for number, jobs in parcels.items():
                 nbytes = sum(job.nbytes for job in jobs)
-                parcel = _Running(number, Ledger(self.ledger.on_mismatch), nbytes, _reads_remote(jobs))
-                for task in tasks(jobs, self.budget.band_bytes) if parcel.bytes_left else [[]]:
+                parcel = _Running(number, Ledger(self._on_mismatch), nbytes, _reads_remote(jobs))
+                for task in tasks(jobs, self.budget.band_bytes) if nbytes else [Task([], 0)]:
                     yield parcel, task
 
-        def run_task(item: tuple[_Running, Task], reader: Reader) -> None:
-            parcel, task = item
+        def run_task(reader: Reader, item: tuple[_Running, Task]) -> None:
+            parcel, (bands, nbytes) = item
             reader.ledger = parcel.ledger
-            nbytes = sum(band.numel * job.itemsize for job, band in task)
-            with turn if nbytes < len(task) * _SMALL_BAND and not parcel.remote else nullcontext():
-                _run_bands(task, reader, parcel.remote)
+            with turn if nbytes < len(bands) * _SMALL_BAND and not parcel.remote else nullcontext():
+                _run_bands(bands, reader, parcel.remote)
             with lock:
                 parcel.bytes_left -= nbytes
                 last = not parcel.bytes_left
@@ -91,21 +94,17 @@ class Executor:
             if advance:
                 advance(nbytes)
 
-        self.share(all_tasks(), run_task)
+        self.share(all_tasks(), run_task, in_step=in_step)
 
     def settle(self, blocks: Iterable[OpenBlock]) -> None:
-        def settle_block(block: OpenBlock, reader: Reader) -> None:
+        def settle_block(reader: Reader, block: OpenBlock) -> None:
             with reader.buffer() as buffer:
-                reader.bytes_read += block.settle(buffer)
+                reader.bytes_read += block.settle(buffer, self._on_mismatch)
 
         self.share(blocks, settle_block)
 
-    def share(self, items: Iterable[T], work: Callable[[T, Reader], None]) -> None:
-        share(items, [partial(_call, work, reader) for reader in self._readers], in_step=self.budget.in_step)
-
-
-def _call(work: Callable[[T, Reader], None], reader: Reader, item: T) -> None:
-    work(item, reader)
+    def share(self, items: Iterable[T], work: Callable[[Reader, T], None], *, in_step: bool = False) -> None:
+        share(items, [partial(work, reader) for reader in self._readers], in_step=in_step)
 
 
 def _reads_remote(jobs: Sequence[Job]) -> bool:
@@ -115,13 +114,13 @@ def _reads_remote(jobs: Sequence[Job]) -> bool:
     return any(leaf.extent.blob.remote for piece in pieces for leaf, _ in piece.stored_arrays())
 
 
-def _run_bands(task: Task, reader: Reader, remote: bool) -> None:
+def _run_bands(bands: list[tuple[Job, Box]], reader: Reader, remote: bool) -> None:
     with ExitStack() as stack:
         if remote:
-            pieces = (piece for job, band in task for tensor in job.sources for piece in tensor.pieces(band))
+            pieces = (piece for job, band in bands for tensor in job.sources for piece in tensor.pieces(band))
             reader.prefetched = prefetch(pieces, [stack.enter_context(reader.buffer()) for _ in range(2)])
             stack.callback(reader.prefetched.clear)
-        for job, band in task:
+        for job, band in bands:
             reader.name = job.name
             job.run(band, reader)
 

@@ -16,6 +16,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import isqrt
 from operator import mul
 
@@ -26,12 +27,13 @@ from reshard.checkpoint.dtypes import Array
 from reshard.checkpoint.pieces import leaves
 from reshard.checkpoint.tensor import Tensor
 from reshard.engine.checksums import Digest
-from reshard.engine.reader import Reader, flat_bytes
+from reshard.engine.reader import Reader, flat_bytes, part_of
 from reshard.sharding.box import Box, row_major_strides
-from reshard.sharding.tiling import tile
+from reshard.sharding.tiling import Tiling, tile
 from reshard.storage.blob import Bytes, split_range
 
 Write = Callable[[str, int, Bytes | bytes], None]  # (key, offset, data)
+Written = list[tuple[int, int, int, int]]  # for each block: the position of its slot, its start, length and CRC
 
 
 class Job(ABC):
@@ -59,7 +61,7 @@ class Job(ABC):
         if box.numel <= max_numel:
             return box.bands(max_numel)
         first = next(box.bands(max_numel))
-        strides = next(leaves(next(self.tensor.pieces(first)).data)).strides
+        strides = leaves(next(self.tensor.pieces(first)).data)[0].strides
         inner = min(range(len(strides)), key=lambda d: (box.lengths[d] == 1 or not strides[d], strides[d], -d))
         side = min(box.lengths[inner], isqrt(max_numel))
         if first.lengths[inner] >= side:
@@ -83,7 +85,7 @@ class FillJob(Job):
         self.out = out
 
     def run(self, band: Box, reader: Reader) -> None:
-        reader.read_into(self.tensor, band, self.out[band.within(self.box).slices])
+        reader.read_into(self.tensor, band, part_of(self.out, self.box, band))
 
 
 @dataclass(eq=False, slots=True)
@@ -105,6 +107,9 @@ class Slot:
         return [(f"{self.key}/{number}", offset, length) for number, offset, length in parts]
 
     def write(self, write: Write, start: int, data: Bytes | bytes) -> None:
+        if not self.chunk_size:
+            write(self.key, self.offset + start, data)
+            return
         for key, offset, length in self.places(start, len(data)):
             write(key, offset, data[:length])
             data = data[length:]
@@ -123,6 +128,11 @@ class Transfer:
     tensor: Tensor
     slots: Sequence[Slot]
 
+    @cached_property
+    def tiles(self) -> tuple[Tiling, Sequence[Sequence[int]]]:
+        """The slots' tiling, and for each tile the positions of its slots."""
+        return tile(self.tensor.shape, tuple([slot.box for slot in self.slots]))
+
 
 class WriteJob(Job):
     """Writes a box of a transfer to its slots, or only to those at the positions ``only``."""
@@ -132,8 +142,8 @@ class WriteJob(Job):
     ) -> None:
         super().__init__(transfer.name, transfer.tensor, box)
         self._slots, self._write, self._only = transfer.slots, write, only
-        self._tiling, self._holders = tile(self.tensor.shape, tuple(slot.box for slot in transfer.slots))
-        self.written: list[tuple[int, int, int, int]] = []  # slot, start, length, CRC
+        self._tiling, self._holders = transfer.tiles
+        self.written: Written = []
 
     def bands(self, max_numel: int) -> Iterator[Box]:
         # Slots are singled out for files that must be written front to back, which rules out tiles.
@@ -141,12 +151,11 @@ class WriteJob(Job):
 
     def run(self, band: Box, reader: Reader) -> None:
         with reader.band(self.tensor, band) as elements:
-            for number, box in self._tiling.under(band):
-                positions = [p for p in self._holders[number] if self._only is None or p in self._only]
-                part = box.intersect(band)
-                if not positions or part is None:
+            for number, part, _ in self._tiling.overlaps(band):
+                positions = self._holders[number]
+                if self._only is not None and not (positions := [p for p in positions if p in self._only]):
                     continue
-                source = elements if part == band else elements[part.within(band).slices]
+                source = part_of(elements, band, part)
                 if source.flags.c_contiguous:
                     self._store(positions, part, flat_bytes(source))
                 else:
@@ -154,10 +163,10 @@ class WriteJob(Job):
                         np.copyto(packed, source)
                         self._store(positions, part, flat_bytes(packed))
 
-    def _store(self, positions: list[int], part: Box, data: Bytes) -> None:
+    def _store(self, positions: Sequence[int], part: Box, data: Bytes) -> None:
         first = self._slots[positions[0]]
         for start, run in _runs(part, first.box, self.itemsize, data):
-            crcs = list(_block_crcs(start, run, first.digest))
+            crcs = _block_crcs(start, run, first.digest)
             for position in positions:
                 slot = self._slots[position]
                 slot.write(self._write, start, run)
@@ -166,12 +175,15 @@ class WriteJob(Job):
                     self.written.append((position, *block))
 
 
-def _block_crcs(start: int, data: Bytes, digest: Digest | None) -> Iterator[tuple[int, int, int]]:
+def _block_crcs(start: int, data: Bytes, digest: Digest | None) -> list[tuple[int, int, int]]:
     """Also for a format without checksums: a resumed run checks by them what the interrupted one wrote."""
-    lengths = [length for _, _, length in split_range(start, len(data), digest.block_size)] if digest else [len(data)]
-    for length in lengths:
-        yield start, length, crc32(data[:length].data)
+    if digest is None or digest.size <= digest.block_size:
+        return [(start, len(data), crc32(data.data))]
+    crcs = []
+    for _, _, length in split_range(start, len(data), digest.block_size):
+        crcs.append((start, length, crc32(data[:length].data)))
         start, data = start + length, data[length:]
+    return crcs
 
 
 def _runs(part: Box, box: Box, itemsize: int, data: Bytes) -> Iterator[tuple[int, Bytes]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from reshard.checkpoint.tensor import Tensor
 from reshard.engine.jobs import Job
@@ -10,22 +11,24 @@ from reshard.engine.threads import share
 from reshard.sharding.box import Box
 from reshard.storage.blob import Blob, Extent, Memory
 
-Task = list[tuple[Job, Box]]
+
+class Task(NamedTuple):
+    bands: list[tuple[Job, Box]]
+    nbytes: int
 
 
 def tasks(jobs: Iterable[Job], band_bytes: int) -> Iterator[Task]:
     """The bands of all jobs, in order. Small ones are grouped, so that each task is about one band of work."""
-    task: Task = []
-    task_bytes = 0
+    bands, nbytes = [], 0
     for job in jobs:
         for band in job.bands(band_bytes // job.itemsize):
-            task.append((job, band))
-            task_bytes += band.numel * job.itemsize
-            if 2 * task_bytes >= band_bytes:
-                yield task
-                task, task_bytes = [], 0
-    if task:
-        yield task
+            bands.append((job, band))
+            nbytes += band.numel * job.itemsize
+            if 2 * nbytes >= band_bytes:
+                yield Task(bands, nbytes)
+                bands, nbytes = [], 0
+    if bands:
+        yield Task(bands, nbytes)
 
 
 @dataclass
@@ -45,10 +48,10 @@ class Survey:
         for piece in tensor.pieces(tensor.box if box is None else box):
             for leaf, shape in piece.stored_arrays():
                 extent = leaf.extent
-                if len(extent.crcs) or not isinstance(extent.blob, Memory):
+                if extent.crcs or not isinstance(extent.blob, Memory):
                     nbytes = min(piece.box.numel * leaf.dtype.itemsize, leaf.span(shape))
                     self.nbytes += nbytes
-                    self.checksummed_bytes += nbytes if len(extent.crcs) else 0
+                    self.checksummed_bytes += nbytes if extent.crcs else 0
                     self.extents.setdefault(extent, len(self.extents))
 
 

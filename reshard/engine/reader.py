@@ -5,21 +5,23 @@ The arrays that it lends hold plain bits: view them as ``dtype.numpy`` to comput
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
-from reshard.checkpoint.dtypes import Array, DType, bits
-from reshard.checkpoint.pieces import Data, Mapped, Piece, Rearranged, Reduced, Replicas, Strided, advanced
+from reshard.checkpoint.dtypes import DTYPES, Array, DType, bits
+from reshard.checkpoint.pieces import Data, Mapped, Piece, Rearranged, Reduced, Replicas, Strided, advanced, span_of
 from reshard.checkpoint.tensor import Tensor
 from reshard.engine.checksums import Ledger
 from reshard.engine.prefetch import Prefetched
 from reshard.errors import DamagedError
-from reshard.sharding.box import Box, Shape, flat_boxes, row_major_strides
-from reshard.storage.blob import Bytes, Memory
+from reshard.sharding.box import Box, Index, Shape, flat_boxes, row_major_strides
+from reshard.storage.blob import Bytes, Extent, Memory
 
+_BYTE = DTYPES["uint8"]
 _MAX_GAP = 32 << 10  # reading over a gap this long costs about as much as one more call
 _REDUCERS = {"sum": np.add, "avg": np.add, "max": np.maximum, "min": np.minimum, "product": np.multiply}
 
@@ -29,61 +31,81 @@ def flat_bytes(array: Array) -> Bytes:
     return array.reshape(-1).view(np.uint8)
 
 
+def part_of(array: Array, box: Box, part: Box) -> Array:
+    """A view of ``part`` in an array that holds ``box``."""
+    return array if part == box else array[_index(box, part)]
+
+
+@lru_cache(maxsize=256)
+def _index(box: Box, part: Box) -> Index:
+    return part.within(box).slices
+
+
+class _Loan(AbstractContextManager[Array]):
+    """An array in a buffer that goes back at the end of a ``with`` block."""
+
+    __slots__ = ("_buffer", "_free", "array")
+
+    def __init__(self, array: Array, buffer: Bytes, free: list[Bytes]) -> None:
+        self.array, self._buffer, self._free = array, buffer, free
+
+    def __enter__(self) -> Array:
+        return self.array
+
+    def __exit__(self, *error: object) -> None:
+        self._free.append(self._buffer)
+
+
 class Reader:
     """One thread's buffers, and its way to read."""
 
-    def __init__(self, band_bytes: int, ledger: Ledger) -> None:
+    def __init__(self, band_bytes: int) -> None:
         self.band_bytes = band_bytes
         self.bytes_read = 0
-        self.name = ""  # of the tensor being read, for messages
-        self.ledger = ledger
-        self.prefetched = Prefetched()
         self._free: list[Bytes] = []
+        # Set for each task:
+        self.name = ""  # of the tensor being read, for messages
+        self.ledger = Ledger()
+        self.prefetched = Prefetched()
 
-    @contextmanager
-    def buffer(self) -> Iterator[Bytes]:
-        buffer = self._free.pop() if self._free else np.empty(self.band_bytes, np.uint8)
-        try:
-            yield buffer
-        finally:
-            self._free.append(buffer)
+    def buffer(self) -> _Loan:
+        """The bytes for one band."""
+        return self.scratch((self.band_bytes,), _BYTE)
 
-    @contextmanager
-    def scratch(self, shape: Shape, dtype: DType) -> Iterator[Array]:
+    def scratch(self, shape: Shape, dtype: DType) -> _Loan:
         """A row-major array of at most one band."""
-        with self.buffer() as buffer:
-            yield np.ndarray(shape, dtype.bits, buffer)
+        buffer = self._free.pop() if self._free else np.empty(self.band_bytes, np.uint8)
+        return _Loan(np.ndarray(shape, dtype.bits, buffer), buffer, self._free)
 
-    @contextmanager
-    def band(self, tensor: Tensor, box: Box) -> Iterator[Array]:
+    def band(self, tensor: Tensor, box: Box) -> AbstractContextManager[Array]:
         """Lend the elements of a box of at most one band. Those that are in memory already are not copied."""
         pieces = list(tensor.pieces(box))
         data = pieces[0].data
         if len(pieces) == 1 and isinstance(data, Strided) and (view := _in_place(data, box.lengths)) is not None:
-            yield view
-        else:
-            with self.scratch(box.lengths, tensor.dtype) as out:
-                self._assemble(pieces, box, out)
-                yield out
+            return nullcontext(view)
+        loan = self.scratch(box.lengths, tensor.dtype)
+        self._assemble(pieces, box, loan.array)
+        return loan
 
     def read_into(self, tensor: Tensor, box: Box, out: Array) -> None:
         """Fill ``out``, which may have any size and strides, with a box of a tensor."""
         self._assemble(list(tensor.pieces(box)), box, out)
 
     def _assemble(self, pieces: list[Piece], box: Box, out: Array) -> None:
-        # Buffers are reused: a piece that a faulty view had lost would leave another tensor's bytes in its place.
-        if sum(piece.box.numel for piece in pieces) != box.numel:
-            raise AssertionError(f"The pieces of {self.name!r} do not cover {box}")
         strides = row_major_strides(box.lengths, out.itemsize)
         flat = flat_bytes(out) if strides and out.flags.c_contiguous else None
+        row, numel = box.lengths[1:], 0
         for part, data in pieces:
-            whole_rows = part.lengths[1:] == box.lengths[1:]
-            if flat is not None and whole_rows and isinstance(data, Strided) and data.strides == strides:
+            numel += prod(part.lengths)
+            if flat is not None and part.lengths[1:] == row and isinstance(data, Strided) and data.strides == strides:
                 # The usual case, which needs no array arithmetic: one run of bytes on both sides.
-                start = (part.offsets[0] - box.offsets[0]) * data.strides[0]
-                self._read_bytes(data, flat[start : start + part.lengths[0] * data.strides[0]])
+                start = (part.offsets[0] - box.offsets[0]) * strides[0]
+                self._read_bytes(data.extent, data.offset, flat[start : start + part.lengths[0] * strides[0]])
             else:
-                self._fill(data, part.offsets, out[part.within(box).slices])
+                self._fill(data, part.offsets, part_of(out, box, part))
+        # Buffers are reused: a piece that a faulty view had lost would leave another tensor's bytes in its place.
+        if numel != out.size:
+            raise AssertionError(f"The pieces of {self.name!r} do not cover {box}")
 
     def _fill(self, data: Data, origin: Shape, out: Array) -> None:
         if isinstance(data, Strided):
@@ -123,40 +145,37 @@ class Reader:
 
     def _read_strided(self, data: Strided, out: Array) -> None:
         if (view := _in_place(data, out.shape)) is not None:
-            np.copyto(bits(out), bits(view))
+            np.copyto(bits(out), view)
             return
-        span = data.span(out.shape)
-        if span == out.nbytes and out.flags.c_contiguous and _is_row_major(data, out.shape):
-            self._read_bytes(data, flat_bytes(out))
-            return
+        extent, offset, strides, dtype = data
+        span, is_run, is_close, dim = _footprint(out.shape, strides, dtype.itemsize)
+        if is_run and out.flags.c_contiguous:
+            self._read_bytes(extent, offset, flat_bytes(out))
+        elif is_close and span <= self.band_bytes:
+            # Columns of a small shard: what is before the first and after the last is needed for its checksum.
+            whole = extent.crcs and extent.size - span < strides[dim] and extent.size <= self.band_bytes
+            start, size = (0, extent.size) if whole else (offset, span)
+            with self.scratch((size,), _BYTE) as buffer:
+                self._read_bytes(extent, start, buffer)
+                np.copyto(bits(out), np.ndarray(out.shape, dtype.bits, buffer, offset - start, strides))
+        else:
+            stride, length, box = strides[dim], out.shape[dim], Box.whole(out.shape)
+            rows = max(1, (self.band_bytes - span) // stride + length) if is_close else 1
+            for row in range(0, length, rows):
+                part = box.along(dim, row, min(rows, length - row))
+                self._read_strided(data._replace(offset=offset + row * stride), out[part.slices])
 
-        # Work on the dim that lies outermost in storage: read many of its rows at once if they lie close together.
-        dim = max(range(out.ndim), key=lambda d: data.strides[d] * (out.shape[d] > 1))
-        stride, length = data.strides[dim], out.shape[dim]
-        row_span = span - (length - 1) * stride
-        close = span - out.nbytes <= _MAX_GAP * (prod(out.shape) // _run_length(data, out.shape) - 1)
-        if close and span <= self.band_bytes:
-            with self.buffer() as buffer:
-                self._read_bytes(data, buffer[:span])
-                np.copyto(bits(out), np.ndarray(out.shape, bits(out).dtype, buffer, 0, data.strides))
-            return
-        rows = max(1, (self.band_bytes - row_span) // stride + 1) if close else 1
-        whole = Box.whole(out.shape)
-        for row in range(0, length, rows):
-            part = whole.along(dim, row, min(rows, length - row))
-            self._read_strided(data._replace(offset=data.offset + row * stride), out[part.slices])
-
-    def _read_bytes(self, data: Strided, out: Bytes) -> None:
-        extent = data.extent
-        blob, start = extent.blob, extent.start + data.offset
-        if isinstance(blob, Rearranged):
-            self._read_rearranged(blob, start // data.dtype.itemsize, out.view(data.dtype.bits))
+    def _read_bytes(self, extent: Extent, offset: int, out: Bytes) -> None:
+        blob, start = extent.blob, extent.start + offset
+        if type(blob) is Rearranged:
+            dtype = blob.source.dtype
+            self._read_rearranged(blob, start // dtype.itemsize, out.view(dtype.bits))
             return
         if not (blob.remote and self.prefetched.read_into(blob, start, out)):
             blob.read_into(start, out)
         self.bytes_read += len(out)
-        if len(extent.crcs):
-            self.ledger.record(self.name, extent, data.offset, out)
+        if extent.crcs:
+            self.ledger.record(self.name, extent, offset, out)
 
     def _read_rearranged(self, blob: Rearranged, start: int, out: Array) -> None:
         for box in flat_boxes(blob.shape, start, start + len(out)):
@@ -167,23 +186,30 @@ class Reader:
 def _in_place(data: Strided, shape: Shape) -> Array | None:
     """A view of elements that are in memory and need no check."""
     extent = data.extent
-    if isinstance(extent.blob, Memory) and not len(extent.crcs):
+    if not extent.crcs and isinstance(extent.blob, Memory):
         return np.ndarray(shape, data.dtype.bits, extent.blob.buffer, extent.start + data.offset, data.strides)
     return None
 
 
-def _is_row_major(data: Strided, shape: Shape) -> bool:
-    expected = row_major_strides(shape, data.dtype.itemsize)
-    return data.strides == expected or all(
-        n == 1 or a == b for n, a, b in zip(shape, data.strides, expected, strict=True)
-    )
+class _Footprint(NamedTuple):
+    """How an array lies in storage."""
+
+    span: int  # in bytes, from the first element to the end of the last
+    is_run: bool  # row-major, with no gaps
+    is_close: bool  # whether reading over its gaps costs less than a call for each run
+    outer_dim: int  # the one with the longest stride
 
 
-def _run_length(data: Strided, shape: Shape) -> int:
-    """How many elements lie side by side in storage before the first gap."""
-    elements, span = 1, data.dtype.itemsize
-    for stride, length in sorted(zip(data.strides, shape, strict=True)):
-        if length > 1 and stride > span:
+@lru_cache(maxsize=256)
+def _footprint(shape: Shape, strides: Shape, itemsize: int) -> _Footprint:
+    row_major = zip(shape, strides, row_major_strides(shape, itemsize), strict=True)
+    is_run = all(length == 1 or stride == expected for length, stride, expected in row_major)
+    run_numel, run_bytes = 1, itemsize
+    for stride, length in sorted(zip(strides, shape, strict=True)):
+        if length > 1 and stride > run_bytes:
             break
-        elements, span = elements * length, span + (length - 1) * stride
-    return elements
+        run_numel, run_bytes = run_numel * length, run_bytes + (length - 1) * stride
+    span = span_of(shape, strides, itemsize)
+    is_close = span - prod(shape) * itemsize <= _MAX_GAP * (prod(shape) // run_numel - 1)
+    outer_dim = max(range(len(shape)), key=lambda dim: strides[dim] * (shape[dim] > 1), default=0)
+    return _Footprint(span, is_run, is_close, outer_dim)

@@ -19,7 +19,8 @@ from reshard.formats.base import Format, WriteOptions
 from reshard.formats.registry import TARGETS, target_format
 from reshard.ops.fingerprint import fingerprint
 from reshard.ops.reading import Reading, apply_reading, open_source, other_folders
-from reshard.ops.target import check_target
+from reshard.ops.sink_writer import SinkWriter
+from reshard.ops.target import check_holds_no_source, check_target
 from reshard.ops.team import Progress, current_team
 from reshard.ops.write import Writing
 from reshard.storage.places import PathLike, base_name, local_path, locate, url_of
@@ -71,7 +72,7 @@ def convert(
     started = time.perf_counter()
     team, memory = current_team.get(), size_in_bytes(max_memory, "--max-memory")
     upload_memory = memory // 2 if url_of(dst) else 0
-    budget = replace(Budget.within(memory - upload_memory, team.cores), in_step=bool(upload_memory))
+    budget = Budget.within(memory - upload_memory, team.cores)
     format = target_format(to, base_name(dst))
     shard_size = None if max_shard_size is None else size_in_bytes(max_shard_size, "--max-shard-size")
     options = WriteOptions(packed, shard_size)
@@ -79,6 +80,13 @@ def convert(
     check_write_options(format, options, placed=placed, assets=assets_from is not None)
 
     source = open_source(src, reading)
+    target = check_target(
+        dst,
+        overwrite=overwrite,
+        sources=[src if format.one_file and os.path.isfile(src) else source.location, *other_folders(reading)],
+        one_file=format.one_file,
+        upload_memory=upload_memory,
+    )
     checkpoint = apply_reading(source if assets_from is None else with_assets(source, assets_from), reading)
     if placed:
         checkpoint = place(checkpoint, mesh, layout)
@@ -89,22 +97,15 @@ def convert(
     assert format.write is not None
     sink = format.write(checkpoint, options)
     found = survey(transfer.tensor for transfer in sink.transfers)
-    target = check_target(
-        dst,
-        overwrite=overwrite,
-        sources=[src if format.one_file and os.path.isfile(src) else source.location, *other_folders(reading)],
-        source_files=(blob.name for blob in found.blobs),
-        one_file=format.one_file,
-        upload_memory=upload_memory,
-    )
-    writing = Writing(sink, target, found, Executor(budget), team)
+    check_holds_no_source(dst, (blob.name for blob in found.blobs))
+    writer = SinkWriter(sink, target, Executor(budget))
     sizes = [*sink.sizes.values(), *(len(data) for _, data in sink.documents())]
     peak_memory = _memory_so_far() + budget.peak_bytes + upload_memory
 
     resumed = 0
     if not dry_run:
-        plan = fingerprint(checkpoint, sink, writing.parcels)
-        resumed = writing.run(plan, resume=resume or team.restarted, progress=progress)
+        plan = fingerprint(checkpoint, sink, writer.parcels)
+        resumed = Writing(writer, found, team).run(plan, resume=resume or team.restarted, progress=progress)
     return Conversion(
         source=source.location,
         source_format=source.format,

@@ -8,36 +8,43 @@ import hashlib
 import os
 from collections.abc import Sequence
 
+import msgspec
+
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.pieces import Data, Mapped, Rearranged, Reduced, Strided
 from reshard.engine.parcels import Parcel
 from reshard.formats.base import Sink
+from reshard.storage.blob import Blob
 from reshard.storage.places import url_of
 
 
-def _describe(data: Data) -> object:
+def _describe(data: Data, blobs: dict[Blob, int]) -> object:
     if isinstance(data, Strided):
-        extent, blob = data.extent, data.extent.blob
-        if isinstance(blob, Rearranged):
-            return blob.shape, _describe(blob.source), data.offset, data.strides
-        file = blob.name.rpartition("/")[2], blob.version
-        return file, extent.start, data.offset, data.strides, data.dtype.name
+        extent, offset, strides, dtype = data
+        if type(blob := extent.blob) is Rearranged:
+            return blob.shape, _describe(blob.source, blobs), offset, strides
+        return blobs.setdefault(blob, len(blobs)), extent.start, offset, strides, dtype.name
     if isinstance(data, Mapped):
-        return data.dtype.name, _describe(data.source)
-    return isinstance(data, Reduced) and data.reduce_op, [_describe(source) for source in data.sources]
+        return data.dtype.name, _describe(data.source, blobs)
+    return isinstance(data, Reduced) and data.reduce_op, [_describe(source, blobs) for source in data.sources]
 
 
 def fingerprint(checkpoint: Checkpoint, sink: Sink, parcels: Sequence[Parcel]) -> str:
     digest = hashlib.sha256()
-
-    def add(*facts: object) -> None:
-        digest.update(ascii(facts).encode())
-
-    add(url_of(checkpoint.location) or os.path.realpath(checkpoint.location))
-    add(dict(sink.sizes), [[(number, *box) for number, box, _ in parcel] for parcel in parcels])
+    blobs: dict[Blob, int] = {}
     for transfer in sink.transfers:
         tensor = transfer.tensor
-        add(transfer.name, [(*slot.box, slot.key, slot.offset) for slot in transfer.slots])
-        add([(*piece.box, _describe(piece.data)) for piece in tensor.pieces(tensor.box)])
-    add(checkpoint.names, [(key, extent().size) for key, extent in checkpoint.assets.items()])
+        slots = [(slot.box, slot.key, slot.offset) for slot in transfer.slots]
+        pieces = [(box, _describe(data, blobs)) for box, data in tensor.pieces(tensor.box)]
+        digest.update(msgspec.json.encode((slots, pieces)))
+    digest.update(msgspec.json.encode([[portion[:2] for portion in parcel] for parcel in parcels]))
+    names = (  # these need not be valid Unicode
+        url_of(checkpoint.location) or os.path.realpath(checkpoint.location),
+        [(blob.name.rpartition("/")[2], blob.version) for blob in blobs],
+        [transfer.name for transfer in sink.transfers],
+        checkpoint.names,
+        [(key, extent().size) for key, extent in checkpoint.assets.items()],
+        dict(sink.sizes),
+    )
+    digest.update(ascii(names).encode())
     return digest.hexdigest()

@@ -41,12 +41,9 @@ def settle_together(team: Team, executor: Executor, found: Survey, unchecked: It
     extents = list(found.extents)
     blocks: dict[tuple[int, int], OpenBlock] = {}
     for extent, number, tensor, fragments in unchecked:
-        if (extent, number) not in blocks:
-            blocks[extent, number] = OpenBlock(
-                extents[extent], number, tensor, Fragments(), executor.ledger.on_mismatch
-            )
+        block = blocks.setdefault((extent, number), OpenBlock(extents[extent], number, tensor, Fragments()))
         for fragment in fragments:
-            blocks[extent, number].fragments.add(*fragment)
+            block.fragments.add(*fragment)
     executor.settle(blocks[key] for key in sorted(blocks)[team.rank :: team.size])
 
 

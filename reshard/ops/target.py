@@ -32,7 +32,6 @@ def check_target(
     *,
     overwrite: bool,
     sources: Iterable[PathLike] = (),
-    source_files: Iterable[str] = (),
     one_file: bool = False,
     upload_memory: int = DEFAULT_MAX_MEMORY // 2,
 ) -> Target:
@@ -42,18 +41,23 @@ def check_target(
             _check_apart(path, source)
         if url := url_of(path):
             return _check_url(url, overwrite, one_file, upload_memory)
-        return _check_path(local_path(path), overwrite, one_file, source_files)
+        return _check_path(local_path(path), overwrite, one_file)
     except OSError as error:
         raise ReshardError(f"Cannot look at {os.fspath(path)}: {error.strerror}. Choose another target.") from None
 
 
-def _check_path(given: Path, overwrite: bool, one_file: bool, source_files: Iterable[str]) -> Target:
+def check_holds_no_source(path: PathLike, source_files: Iterable[str]) -> None:
+    """A source that lies elsewhere may still have links into a target that is about to be replaced."""
+    if not url_of(path) and os.path.exists(local_path(path)):
+        for file in source_files:
+            _check_apart(path, file)
+
+
+def _check_path(given: Path, overwrite: bool, one_file: bool) -> Target:
     target = Path(os.path.realpath(given))
     if is_taken(target):
         if not overwrite:
             raise already_exists(given)
-        for file in source_files:  # they may be links into the target
-            _check_apart(given, file)
         if target.is_dir():
             _check_only_a_checkpoint(given, one_file)
     if os.path.ismount(target) or (target.exists() and target.samefile(".")):

@@ -12,7 +12,7 @@ import numpy as np
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.tensor import Tensor
 from reshard.engine.budget import DEFAULT_MAX_MEMORY, Budget
-from reshard.engine.checksums import ChecksumError, Ledger
+from reshard.engine.checksums import ChecksumError
 from reshard.engine.execute import Executor
 from reshard.engine.jobs import Job
 from reshard.engine.parcels import Portion, even_parcels
@@ -88,7 +88,7 @@ def verify(
     """
     team = current_team.get()
     mismatches: list[ChecksumError] = []
-    executor = Executor(Budget.within(max_memory, team.cores), Ledger(mismatches.append))
+    executor = Executor(Budget.within(max_memory, team.cores), mismatches.append)
     try:
         with team.failing_together():  # one worker may miss a file that the others see
             checkpoint = _open(path, reading)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import chain
@@ -11,24 +10,21 @@ import msgspec
 from zlib_ng.zlib_ng import crc32
 
 from reshard.engine.checksums import OpenBlock
-from reshard.engine.execute import Advance, Executor
-from reshard.engine.jobs import Slot, WriteJob
-from reshard.engine.parcels import Parcel, deal, even_parcels, file_parcels, parcel_size
+from reshard.engine.execute import Advance
+from reshard.engine.jobs import Written
+from reshard.engine.parcels import deal
 from reshard.engine.plan import Survey
-from reshard.errors import ConnectionLostError
-from reshard.formats.base import Part, Sink
 from reshard.ops.sharing import Unchecked, check_same_plan, portable, settle_together
+from reshard.ops.sink_writer import SinkWriter
 from reshard.ops.team import Progress, Team
-from reshard.storage.folder import Staging, Target
-
-_MAX_RESTARTS = 6  # in a row, with no parcel finished
+from reshard.storage.folder import Staging
 
 
 class Receipt(msgspec.Struct, array_like=True):
     """All that the rest of a run needs to know of a finished parcel."""
 
     parcel: int
-    written: list[list[tuple[int, int, int, int]]]  # for each portion: slot, start, length, CRC
+    written: list[Written]  # for each portion
     unchecked: list[Unchecked]
 
     def line(self) -> bytes:
@@ -42,137 +38,77 @@ class Receipt(msgspec.Struct, array_like=True):
         return (msgspec.json.decode(text, type=Receipt) for text in whole if text)
 
 
-def plan_parcels(sink: Sink, target: Target) -> list[Parcel]:
-    if target.sequential:
-        return file_parcels(sink.transfers, target.max_open_files(sink.sizes))
-    return even_parcels([transfer.tensor for transfer in sink.transfers])
-
-
 class Writing:
     """One worker's part in writing a sink."""
 
-    def __init__(self, sink: Sink, target: Target, found: Survey, executor: Executor, team: Team) -> None:
-        self._sink, self._target, self._found, self._executor, self._team = sink, target, found, executor, team
-        self.parcels = plan_parcels(sink, target)
-        tensors = [transfer.tensor for transfer in sink.transfers]
-        self._sizes = {number: parcel_size(parcel, tensors) for number, parcel in enumerate(self.parcels)}
+    def __init__(self, writer: SinkWriter, found: Survey, team: Team) -> None:
+        self._writer, self._found, self._team = writer, found, team
 
     def run(self, plan: str, *, resume: bool = False, progress: Progress | None = None) -> int:
         """Write and commit. Returns the bytes of tensor data that an interrupted run had done already."""
-        team = self._team
+        team, writer = self._team, self._writer
         check_same_plan(team, plan)
         with ExitStack() as stack, team.failing_together():
-            staging = (
-                stack.enter_context(self._target.begin(plan, resume=resume, shared=team.size > 1))
-                if team.leads
-                else None
-            )
-            token, notes = team.gather(staging and (staging.token, staging.earlier_notes))[0] or ("", ())
-            staging = staging or stack.enter_context(self._target.join(token))
-            if team.leads or self._target.sequential:
-                staging.reserve(self._sink.sizes)
-
+            staging, notes = self._begin(stack, plan, resume)
+            staging.reserve(writer.sink.sizes)
             earlier = self._still_valid(staging, notes)
-            resumed = sum(self._sizes[number] for number in earlier)
-            left = {number: size for number, size in self._sizes.items() if number not in earlier}
-            mine = deal(left, team.size)[team.rank]
-            with team.tracking(progress, resumed, sum(self._sizes.values())) as advance:
-                own = self._write_with_retries(staging, mine, advance)
+            resumed = sum(writer.sizes[number] for number in earlier)
+            left = {number: size for number, size in writer.sizes.items() if number not in earlier}
+            with team.tracking(progress, resumed, sum(writer.sizes.values())) as advance:
+                own = self._write(staging, deal(left, team.size)[team.rank], advance)
                 if not team.leads:
                     staging.commit()
-                receipts = [*earlier.values(), *chain.from_iterable(team.gather(own))]
-            settle_together(team, self._executor, self._found, (block for r in receipts for block in r.unchecked))
-            if team.leads:
-                for blob in self._found.blobs:
-                    blob.check_unchanged()
-            team.gather(None)
+                leaders, *others = team.gather(own)
+            elsewhere = [*earlier.values(), *chain.from_iterable(others)]
+            self._check_source([*leaders, *elsewhere])
 
             if team.leads:
-                written_here = set(mine)
-                self._finish(staging, [receipt for receipt in receipts if receipt.parcel not in written_here])
+                for receipt in elsewhere:
+                    writer.adopt(staging, receipt.parcel, receipt.written)
+                writer.write_rest(staging)
                 staging.commit()
             team.gather(None)
         return resumed
 
-    def _written(self, receipt: Receipt) -> Iterator[tuple[Slot, int, int, int]]:
-        for portion, written in zip(self.parcels[receipt.parcel], receipt.written, strict=True):
-            slots = self._sink.transfers[portion.tensor].slots
-            yield from ((slots[position], start, length, crc) for position, start, length, crc in written)
+    def _begin(self, stack: ExitStack, plan: str, resume: bool) -> tuple[Staging, Sequence[bytes]]:
+        """The leader begins the target, and the others join in. Also returns the notes of interrupted runs."""
+        team, target = self._team, self._writer.target
+        if team.leads:
+            staging = stack.enter_context(target.begin(plan, resume=resume, shared=team.size > 1))
+            team.gather((staging.token, staging.earlier_notes))
+            return staging, staging.earlier_notes
+        token, notes = team.gather(("", list[bytes]()))[0]
+        return stack.enter_context(target.join(token)), notes
 
     def _still_valid(self, staging: Staging, notes: Sequence[bytes]) -> dict[int, Receipt]:
         """The receipts of earlier runs whose bytes are really there."""
         receipts = list(Receipt.parse(notes))
         valid: list[int] = []
 
-        def check(position: int, reader: object) -> None:
-            written = self._written(receipts[position])
-            if all(staging.holds(slot.places(start, length), crc) for slot, start, length, crc in written):
+        def check(reader: object, position: int) -> None:
+            blocks = self._writer.blocks(receipts[position].parcel, receipts[position].written)
+            if all(staging.holds(slot.places(start, length), crc) for slot, start, length, crc in blocks):
                 valid.append(position)
 
-        self._executor.share(range(self._team.rank, len(receipts), self._team.size), check)
+        self._writer.executor.share(range(self._team.rank, len(receipts), self._team.size), check)
         return {receipts[i].parcel: receipts[i] for i in sorted(chain.from_iterable(self._team.gather(valid)))}
 
-    def _own_slots(self, parcels: Iterable[int]) -> Iterator[tuple[Slot, int]]:
-        """For a sequential target: the slots that only these parcels write, and their sizes."""
-        for number in parcels:
-            for position, _, only in self.parcels[number]:
-                transfer = self._sink.transfers[position]
-                for slot in (transfer.slots[i] for i in only or ()):
-                    yield slot, slot.box.numel * transfer.tensor.dtype.itemsize
+    def _write(self, staging: Staging, numbers: list[int], advance: Advance) -> list[Receipt]:
+        receipts = []
 
-    def _files(self, parcels: Iterable[int]) -> set[str]:
-        return {key for slot, size in self._own_slots(parcels) for key, _, _ in slot.places(0, size)}
-
-    def _write_with_retries(self, staging: Staging, numbers: list[int], advance: Advance) -> list[Receipt]:
-        """An upload that breaks off cannot go on, but its parcel can begin again."""
-        receipts: dict[int, Receipt] = {}
-        failures = 0
-        while left := [number for number in numbers if number not in receipts]:
-            finished_before = len(receipts)
-            try:
-                self._write_parcels(staging, left, advance, receipts)
-            except ConnectionLostError:
-                failures = 1 if len(receipts) > finished_before else failures + 1
-                if failures > _MAX_RESTARTS or not self._target.sequential:
-                    raise
-                time.sleep(0.1 * 2**failures)
-                staging.drop_unfinished()
-                for slot, _ in self._own_slots(number for number in left if number not in receipts):
-                    if slot.digest:
-                        slot.digest.reset()
-        return list(receipts.values())
-
-    def _write_parcels(
-        self, staging: Staging, numbers: list[int], advance: Advance, receipts: dict[int, Receipt]
-    ) -> None:
-        transfers = self._sink.transfers
-        jobs = {
-            n: [WriteJob(transfers[i], staging.write, box, only) for i, box, only in self.parcels[n]] for n in numbers
-        }
-        _write_parts(staging, self._sink.headers, self._files(numbers))
-
-        def finished(number: int, blocks: list[OpenBlock]) -> None:
-            if files := self._files([number]):
-                _write_parts(staging, self._sink.footers(), files)
-            receipt = Receipt(number, [job.written for job in jobs[number]], portable(blocks, self._found))
+        def finished(number: int, written: list[Written], unchecked: list[OpenBlock]) -> None:
+            receipt = Receipt(number, written, portable(unchecked, self._found))
             staging.note(receipt.line())
-            receipts[number] = receipt
+            receipts.append(receipt)
 
-        self._executor.run_parcels(jobs, finished, advance)
+        self._writer.write_parcels(staging, numbers, finished, advance)
+        return receipts
 
-    def _finish(self, staging: Staging, of_others: list[Receipt]) -> None:
-        """Write all that is not elements, and that no parcel's worker had to write itself."""
-        write = (lambda *_: None) if self._target.sequential else staging.write
-        for receipt in of_others:
-            for slot, start, length, crc in self._written(receipt):
-                slot.note_written(write, start, length, crc)
-        files = self._sink.sizes.keys() - self._files(range(len(self.parcels)))
-        _write_parts(staging, chain(self._sink.headers, self._sink.footers()), files)
-        for key, data in self._sink.documents():
-            staging.put(key, data)
-
-
-def _write_parts(staging: Staging, parts: Iterable[Part], files: set[str]) -> None:
-    for part in parts:
-        if part.key in files:
-            staging.write(*part)
+    def _check_source(self, receipts: list[Receipt]) -> None:
+        """No worker leaves this before all have found that what was read is right."""
+        unchecked = (block for receipt in receipts for block in receipt.unchecked)
+        settle_together(self._team, self._writer.executor, self._found, unchecked)
+        if self._team.leads:
+            for blob in self._found.blobs:
+                blob.check_unchanged()
+        self._team.gather(None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 from math import prod
 from operator import add, sub
@@ -10,6 +11,7 @@ from types import EllipsisType
 from typing import NamedTuple, TypeVar
 
 Shape = tuple[int, ...]
+Index = tuple[slice | EllipsisType, ...]
 T = TypeVar("T")
 
 
@@ -23,6 +25,11 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def row_major_strides(shape: Sequence[int], itemsize: int = 1) -> Shape:
+    return _row_major_strides(tuple(shape), itemsize)
+
+
+@lru_cache(maxsize=1024)
+def _row_major_strides(shape: Shape, itemsize: int) -> Shape:
     strides = []
     for length in reversed(shape):
         strides.append(itemsize)
@@ -78,7 +85,7 @@ class Box(NamedTuple):
         return Box(tuple(self.offsets[dim] for dim in dims), tuple(self.lengths[dim] for dim in dims))
 
     @property
-    def slices(self) -> tuple[slice | EllipsisType, ...]:
+    def slices(self) -> Index:
         """An array index for this box. The ellipsis makes NumPy return a view even of a 0-d array."""
         return (*[slice(offset, offset + length) for offset, length in zip(*self, strict=True)], ...)
 

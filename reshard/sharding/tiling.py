@@ -5,17 +5,20 @@ It finds the tiles under a box without looking at the others, which keeps planni
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import product
+from itertools import chain, islice, product
 from math import prod
+from typing import NamedTuple
 
 from reshard.errors import InvalidError
 from reshard.sharding.box import Box, Shape, ceil_div, row_major_strides
 
 MAX_TILES = 1 << 22
+_REMEMBERED_BOXES, _REMEMBERED_OVERLAPS = 8, 2048
 
 
 def check_tile_count(count: int) -> None:
@@ -27,18 +30,52 @@ class CoverageError(InvalidError):
     """Boxes that do not tile a tensor. The message continues a sentence that starts with the tensor."""
 
 
+class Overlap(NamedTuple):
+    """What a box shares with one tile."""
+
+    number: int  # of the tile
+    part: Box  # in the tensor's coordinates
+    corner: Shape  # of the part, in the tile's coordinates
+
+
+class _Tiles(ABC):
+    @abstractmethod
+    def under(self, box: Box) -> Iterator[tuple[int, Box]]:
+        """The number and box of each tile that shares elements with ``box``."""
+
+    @cached_property
+    def _remembered(self) -> dict[Box, list[Overlap]]:
+        return {}
+
+    def overlaps(self, box: Box) -> Iterable[Overlap]:
+        """Like tensors share a tiling and are asked for the same boxes, so the latest answers are kept."""
+        if (found := self._remembered.get(box)) is not None:
+            return found
+        parts = ((number, tile, tile.intersect(box)) for number, tile in self.under(box))
+        overlaps = (Overlap(number, part, part.within(tile).offsets) for number, tile, part in parts if part)
+        found = list(islice(overlaps, _REMEMBERED_OVERLAPS))
+        if len(found) == _REMEMBERED_OVERLAPS:
+            return chain(found, overlaps)
+        if len(self._remembered) >= _REMEMBERED_BOXES:
+            self._remembered.clear()
+        self._remembered[box] = found
+        return found
+
+
 @dataclass(frozen=True)
-class Grid:
+class Grid(_Tiles):
     """Tiles between cuts that run through the whole tensor, numbered in row-major order."""
 
     cuts: tuple[Shape, ...]  # per dim, rising from 0 to the dim's length
 
     @staticmethod
+    @lru_cache(maxsize=256)
     def regular(shape: Shape, tile_shape: Shape) -> Grid:
         check_tile_count(prod(max(ceil_div(size, step), 1) for size, step in zip(shape, tile_shape, strict=True)))
         return Grid(tuple((*range(0, size, step), size) for size, step in zip(shape, tile_shape, strict=True)))
 
     @staticmethod
+    @lru_cache(maxsize=256)
     def whole(shape: Shape) -> Grid:
         return Grid(tuple((0, size) if size else (0,) for size in shape))
 
@@ -54,17 +91,16 @@ class Grid:
         return prod(self.counts)
 
     def position(self, number: int) -> Shape:
-        return tuple(number // stride % count for stride, count in zip(self._strides, self.counts, strict=True))
+        return tuple([number // stride % count for stride, count in zip(self._strides, self.counts, strict=True)])
 
     def __getitem__(self, number: int) -> Box:
-        ranges = [cuts[i : i + 2] for cuts, i in zip(self.cuts, self.position(number), strict=True)]
-        return Box(tuple(start for start, _ in ranges), tuple(stop - start for start, stop in ranges))
+        position = list(zip(self.cuts, self.position(number), strict=True))
+        return Box(tuple([cuts[i] for cuts, i in position]), tuple([cuts[i + 1] - cuts[i] for cuts, i in position]))
 
     def __iter__(self) -> Iterator[Box]:
         return (tile for _, tile in self.under(Box.whole([cuts[-1] for cuts in self.cuts])))
 
     def under(self, box: Box) -> Iterator[tuple[int, Box]]:
-        """The number and box of each tile that shares elements with ``box``."""
         if not self.cuts:
             yield 0, box
         elif box.numel:
@@ -81,7 +117,7 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class Mosaic:
+class Mosaic(_Tiles):
     """Tiles that form no grid, searched through a tree of bounding boxes."""
 
     tiles: tuple[Box, ...]
@@ -100,7 +136,6 @@ class Mosaic:
         return _build_tree(list(enumerate(self.tiles)))
 
     def under(self, box: Box) -> Iterator[tuple[int, Box]]:
-        """The number and box of each tile that shares elements with ``box``."""
         pending = [self._tree] if self.tiles else []
         while pending:
             bounds, content = pending.pop()

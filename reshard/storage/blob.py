@@ -6,7 +6,6 @@ import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -147,22 +146,18 @@ def split_range(offset: int, size: int, block_size: int) -> list[tuple[int, int,
     return parts
 
 
-@dataclass(eq=False, slots=True)
 class Extent:
-    """A range of a blob, with a CRC-32 for each block of it if the format has them.
+    """A range of a blob, with a CRC-32 for each block of it if the format has them. By default it is one block.
 
     Tensors that share stored bytes must share the extent, so that its checksums are checked once.
     """
 
-    blob: Blob
-    start: int
-    size: int
-    crcs: Sequence[int] = ()
-    block_size: int = 0  # 0: the whole extent is one block
+    __slots__ = ("blob", "block_size", "crcs", "size", "start")
 
-    def __post_init__(self) -> None:
-        self.blob.require(self.start, self.size)
-        self.block_size = self.block_size or max(self.size, 1)
+    def __init__(self, blob: Blob, start: int, size: int, crcs: Sequence[int] = (), block_size: int = 0) -> None:
+        blob.require(start, size)
+        self.blob, self.start, self.size, self.crcs = blob, start, size, crcs
+        self.block_size = block_size or size or 1
 
     @staticmethod
     def whole(blob: Blob) -> Extent:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -42,27 +41,29 @@ class LocalFile(Blob):
     def __init__(self, path: str, opener: _Opener) -> None:
         self.name = path
         self._open = opener
-        self._status: tuple[int, str] | None = None
+        self._size, self._version = -1, ""
         self._last_header, self._window = -_READ_AHEAD, -1
 
-    def _stat(self) -> tuple[int, str]:
-        if self._status is None:
-            try:
-                status = os.stat(self.name)
-            except OSError as error:
-                raise _unreadable(self.name, error) from None
-            if not stat.S_ISREG(status.st_mode):
-                raise damaged(self.name, "is not a regular file")
-            self._status = status.st_size, _version(status)
-        return self._status
+    def _stat(self) -> None:
+        try:
+            status = os.stat(self.name)
+        except OSError as error:
+            raise _unreadable(self.name, error) from None
+        if not stat.S_ISREG(status.st_mode):
+            raise damaged(self.name, "is not a regular file")
+        self._size, self._version = status.st_size, _version(status)
 
     @property
     def size(self) -> int:
-        return self._stat()[0]
+        if not self._version:
+            self._stat()
+        return self._size
 
     @property
     def version(self) -> str:
-        return self._stat()[1]
+        if not self._version:
+            self._stat()
+        return self._version
 
     def check_unchanged(self) -> None:
         try:
@@ -71,26 +72,28 @@ class LocalFile(Blob):
             raise _unreadable(self.name, error) from None
 
     def read(self, offset: int = 0, size: int | None = None) -> bytes:
-        if size is not None and 0 <= size <= _SMALL_READ and offset >= 0:  # a header for each of many shards
-            with suppress(OSError, OverflowError):
-                handle = self._open(self.name, self._stat()[1])
-                self._read_ahead(handle, offset)
-                if len(data := os.pread(handle.fd, size, offset)) == size > 0:
+        if size is not None and 0 < size <= _SMALL_READ and 0 <= offset < self.size:  # a header for each of many shards
+            try:
+                handle = self._open(self.name, self._version)
+                if offset // _READ_AHEAD != self._window:
+                    self._read_ahead(handle, offset)
+                self._last_header = offset
+                if len(data := os.pread(handle.fd, size, offset)) == size:
                     return data
+            except OSError as error:
+                raise _unreadable(self.name, error) from None
         return super().read(offset, size)
 
     def _read_ahead(self, handle: Descriptor, offset: int) -> None:
         """Headers that lie close together mean small shards, whose file a disk gives far sooner in one sweep."""
-        window, last, self._last_header = offset // _READ_AHEAD, self._last_header, offset
-        if _SMALL_READ // 16 < abs(offset - last) < 4 * _SMALL_READ and window != self._window:
-            self._window = window
-            will_need(handle.fd, window * _READ_AHEAD, 2 * _READ_AHEAD)
+        if _SMALL_READ // 16 < abs(offset - self._last_header) < 4 * _SMALL_READ:
+            self._window = offset // _READ_AHEAD
+            will_need(handle.fd, self._window * _READ_AHEAD, 2 * _READ_AHEAD)
 
     def read_into(self, offset: int, out: Bytes) -> None:
         try:
-            handle = self._open(self.name, self._stat()[1])
-            while len(out):
-                done = os.preadv(handle.fd, [out.data], offset)
+            handle = self._open(self.name, self.version)
+            while (done := os.preadv(handle.fd, [out.data], offset)) < len(out):
                 if not done:
                     raise damaged(self.name, f"is cut short: it ends at byte {offset:,}")
                 offset, out = offset + done, out[done:]
@@ -102,6 +105,7 @@ class LocalFolder(Folder):
     def __init__(self, path: Path, opener: _Opener | None = None) -> None:
         self.path = path
         self.name = Path(os.path.abspath(path)).name
+        self._prefix = str(path / "_")[:-1]  # pathlib takes too long for each of many chunks
         self._open = opener or lru_cache(MAX_OPEN_FILES)(_open_unchanged)
         self._blobs: dict[str, LocalFile] = {}
 
@@ -128,7 +132,7 @@ class LocalFolder(Folder):
 
     def file(self, key: str) -> LocalFile:
         blob = self._blobs.get(key) if isinstance(key, str) else None
-        return blob or self._blobs.setdefault(self.check_key(key), LocalFile(str(self.path / key), self._open))
+        return blob or self._blobs.setdefault(self.check_key(key), LocalFile(self._prefix + key, self._open))
 
     def folder(self, key: str) -> LocalFolder:
         return LocalFolder(self.path / self.check_key(key), self._open)

@@ -20,11 +20,8 @@ import os
 import shutil
 import threading
 import uuid
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
 from pathlib import Path
 
 from zlib_ng.zlib_ng import crc32
@@ -33,13 +30,11 @@ from reshard.errors import ReshardError, warn
 from reshard.storage import posix
 from reshard.storage.blob import Bytes
 from reshard.storage.folder import Staging, Target, already_exists, resumes, worth_resuming
-from reshard.storage.local import MAX_OPEN_FILES
+from reshard.storage.local_files import LocalFiles
 from reshard.text import format_size
 
 PARTIAL_SUFFIX = ".partial"
-_MANY_FILES = 256  # from here on, one sync of the file system beats one for each file
-_IN_FLIGHT_BYTES = 64 << 20
-_WRITEBACK_BYTES = 512 << 10  # small writes gather first, so that the kernel can merge them
+_MAKE_ROOM = "Free some space, or write to another disk."
 
 
 def work_folder(target: Path) -> Path:
@@ -51,25 +46,20 @@ def is_taken(target: Path) -> bool:
     return any(target.iterdir()) if target.is_dir() else os.path.lexists(target)
 
 
-@contextlib.contextmanager
-def _writing(target: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        step = "Free some space, or write to another disk." if full else "Check the folder's permissions and its disk."
-        raise ReshardError(f"Cannot write {target}: {error.strerror or error}. {step}") from None
+class _Writing:
+    """Turns what the system refuses into an error about the target."""
 
+    def __init__(self, target: Path) -> None:
+        self._target = target
 
-def _create(root: Path, flags: int, errors: list[OSError], key: str) -> posix.Descriptor:
-    path = root / key
-    try:
-        return posix.Descriptor(os.open(path, flags, 0o666), errors)
-    except FileNotFoundError:
-        if not root.parent.is_dir():
-            raise
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return posix.Descriptor(os.open(path, flags, 0o666), errors)
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError):
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            step = _MAKE_ROOM if full else "Check the folder's permissions and its disk."
+            raise ReshardError(f"Cannot write {self._target}: {error.strerror or error}. {step}") from None
 
 
 class LocalWriter(Staging):
@@ -79,59 +69,35 @@ class LocalWriter(Staging):
         self.target, self.token = target, token
         self.work = work_folder(target)
         self.root = self.work / "new"
-        self._keys: set[str] = set()
-        self._in_flight: deque[tuple[posix.Descriptor, int, int]] = deque()
+        self._writing, self._resumed = _Writing(target), False
         self._journal = self.work / "notes" / uuid.uuid4().hex
         self._journal_lock = threading.Lock()
-        self._close_errors: list[OSError] = []
         # Unless a write is synchronous, an NFS client may widen it to whole pages, over another machine's bytes.
-        flags = os.O_WRONLY | os.O_CREAT | (os.O_DSYNC if shared and posix.is_nfs(target) else 0)
-        self._open = lru_cache(MAX_OPEN_FILES)(partial(_create, self.root, flags, self._close_errors))
+        self._files = LocalFiles(self.root, os.O_DSYNC if shared and posix.is_nfs(target) else 0)
 
     def reserve(self, sizes: Mapping[str, int]) -> None:
-        with _writing(self.target):
+        with self._writing:
             needed, free = sum(sizes.values()), shutil.disk_usage(self.work).free
-            if self.earlier_notes:
+            if needed > free:  # an interrupted run may have written a part
                 free += sum(path.stat().st_blocks * 512 for key in sizes if (path := self.root / key).exists())
         if needed > free:
             raise ReshardError(
-                f"{self.target} needs {format_size(needed)}, but its disk has {format_size(free)} free. "
-                "Free some space, or write to another disk."
+                f"{self.target} needs {format_size(needed)}, but its disk has {format_size(free)} free. {_MAKE_ROOM}"
             )
 
     def write(self, key: str, offset: int, data: Bytes | bytes) -> None:
-        with _writing(self.target):
-            handle = self._open(key)
-            self._keys.add(key)
-            view = memoryview(data)  # type: ignore[arg-type, unused-ignore]
-            done = 0
-            while done < len(view):
-                done += os.pwrite(handle.fd, view[done:], offset + done)
-            self._write_behind(handle, offset, done)
-
-    def _write_behind(self, handle: posix.Descriptor, offset: int, size: int) -> None:
-        """Keep the disk busy, and the page cache small: reused pages are cheaper than fresh ones, and evict nothing."""
-        if size < _WRITEBACK_BYTES:
-            handle.unflushed += size
-            if handle.unflushed >= _WRITEBACK_BYTES:
-                handle.unflushed = 0
-                posix.start_writeback(handle.fd)
-            return
-        posix.start_writeback(handle.fd, offset, size)
-        self._in_flight.append((handle, offset, size))
-        with contextlib.suppress(IndexError):  # another thread was quicker
-            while len(self._in_flight) > min(_IN_FLIGHT_BYTES // size + 1, MAX_OPEN_FILES):
-                earlier, *place = self._in_flight.popleft()
-                posix.finish_writeback(earlier.fd, *place)
+        with self._writing:
+            self._files.write(key, offset, data)
 
     def put(self, key: str, data: bytes) -> None:
-        self.write(key, 0, data)
-        with _writing(self.target):
-            os.ftruncate(self._open(key).fd, len(data))  # an interrupted run may have left a longer one
+        with self._writing:
+            self._files.write(key, 0, data)
+            if self._resumed:  # the interrupted run may have left a longer one
+                self._files.truncate(key, len(data))
 
     def note(self, line: bytes) -> None:
         # Not synced, nor is the data before it: ``holds`` finds out what a crash has lost.
-        with _writing(self.target), self._journal_lock, self._journal.open("ab") as journal:
+        with self._writing, self._journal_lock, self._journal.open("ab") as journal:
             journal.write(line + b"\n")
 
     def holds(self, places: Sequence[tuple[str, int, int]], crc: int) -> bool:
@@ -145,28 +111,15 @@ class LocalWriter(Staging):
                 found = crc32(data, found)
         except OSError:
             return False
-        self._keys.update(key for key, _, _ in places)
+        self._files.keys.update(key for key, _, _ in places)
         return found == crc
 
     def commit(self) -> None:
-        with _writing(self.target):
-            self._close_files()
-            if self._close_errors:
-                raise self._close_errors[0]
-            if len(self._keys) >= _MANY_FILES:
-                folder = posix.Descriptor(os.open(self.work, os.O_RDONLY))
-                if posix.sync_file_system(folder.fd):
-                    return
-            folders = {self.root / parent for key in self._keys for parent in Path(key).parents}
-            with ThreadPoolExecutor(8) as pool:
-                list(pool.map(posix.sync, [*(self.root / key for key in self._keys), *folders]))
-
-    def _close_files(self) -> None:
-        self._in_flight.clear()
-        self._open.cache_clear()
+        with self._writing:
+            self._files.sync()
 
     def close(self, error: BaseException | None) -> None:
-        self._close_files()
+        self._files.close()
 
 
 class LocalStaging(LocalWriter):
@@ -186,7 +139,7 @@ class LocalStaging(LocalWriter):
         self._old, self._notes, self._plan = self.work / "old", self.work / "notes", self.work / "plan"
         self._made_parents = [parent for parent in target.parents if not parent.exists()]
         self._committed = False
-        with _writing(target):
+        with self._writing:
             self._lock: posix.Descriptor | None = self._take_lock()
             try:
                 self._prepare(plan, resume)
@@ -200,6 +153,7 @@ class LocalStaging(LocalWriter):
             raise already_exists(self.target)
         earlier_plan = (self._plan.read_text() or None) if self._plan.exists() else None
         if os.path.lexists(self.root) and resumes(self.target, self.work, earlier_plan, plan, resume):
+            self._resumed = True
             journals = self._notes.iterdir() if self._notes.is_dir() else ()
             self.earlier_notes = [line for path in journals for line in path.read_bytes().splitlines()]
         else:
@@ -242,7 +196,7 @@ class LocalStaging(LocalWriter):
 
     def commit(self) -> None:
         super().commit()
-        with _writing(self.target):
+        with self._writing:
             if not is_taken(self.target):
                 if self.target.is_dir() and not self.root.is_dir():
                     self.target.rmdir()

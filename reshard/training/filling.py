@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import torch
 
-from reshard.checkpoint.pieces import Piece
 from reshard.checkpoint.tensor import Tensor
 from reshard.engine.checksums import OpenBlock
 from reshard.engine.jobs import Job
@@ -16,7 +15,6 @@ from reshard.training.memory import TileKey, fill_job, follow_training, lend
 from reshard.training.peers import Peers
 from reshard.training.plan import make_plan, merge_rosters, roster_of
 from reshard.training.team import RankTeam
-from reshard.transforms.views import SameShape
 
 _CHEAP_BLOCK = 1 << 20  # the rest of a block of this size is read sooner than the neighbours are asked
 
@@ -24,20 +22,10 @@ _Fragment = tuple[int, int, int]  # start, stop, CRC
 _BlockKey = tuple[str, int, int, int]
 
 
-class _LookedUp(SameShape):
-    """A tensor whose pieces for one box have been found, which proves them present and shaped as declared."""
-
-    def __init__(self, source: Tensor, box: Box) -> None:
-        super().__init__(source)
-        self._box, self._pieces = box, list(source.pieces(box))
-
-    def pieces(self, box: Box) -> Iterator[Piece]:
-        return iter(self._pieces) if box == self._box else self.source.pieces(box)
-
-
 def checked_job(name: str, source: Tensor, box: Box, out: torch.Tensor) -> Job:
     """Making it checks all that can be checked without reading elements."""
-    return fill_job(name, _LookedUp(source, box), box, out)
+    list(source.pieces(box))  # which proves them present and shaped as declared
+    return fill_job(name, source, box, out)
 
 
 def _key(block: OpenBlock) -> _BlockKey:

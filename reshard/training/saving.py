@@ -17,10 +17,9 @@ from zlib_ng.zlib_ng import crc32
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.dtypes import DType
-from reshard.engine.execute import Executor
-from reshard.engine.jobs import WriteJob
 from reshard.engine.reader import Reader
 from reshard.errors import ReshardError
+from reshard.ops.sink_writer import SinkWriter
 from reshard.ops.target import check_target
 from reshard.storage.blob import Blob, Memory
 from reshard.storage.folder import Staging, Target
@@ -143,7 +142,7 @@ class Saving:
         """Each holder of a tile adds its checksum, and its writer takes that off once for each. Equal copies cancel."""
         plan, rank, terms = self._routine.plan, self._team.rank, list[tuple[str, int]]()
 
-        def add(key: TileKey, reader: Reader) -> None:
+        def add(reader: Reader, key: TileKey) -> None:
             planned, tile = plan.tensors[key[0]], key[1]
             writes = planned.spread.mover(tile, planned.turn) == rank
             weight = 1 - len(planned.spread.holders[tile]) * writes
@@ -191,19 +190,10 @@ class Saving:
         )
 
     def _write_own(self) -> Checksums:
-        sink, staging, executor = self._writer.sink, self._staging, self._team.executor
-        if self._target.sequential:
-            executor = Executor(replace(executor.budget, in_step=True))
-        for part in sink.headers:
-            staging.write(*part)
-        only = {0} if self._target.sequential else None
-        executor.run([WriteJob(transfer, staging.write, only=only) for transfer in sink.transfers], self._team.watch())
-        for part in sink.footers():
-            staging.write(*part)
-        for key, data in sink.documents():
-            staging.put(key, data)
+        writer = SinkWriter(self._writer.sink, self._target, self._team.executor)
+        writer.write_alone(self._staging, self._team.watch())
         if not self._team.leads:
-            staging.commit()
+            self._staging.commit()
         return self._writer.checksums()
 
     def _keep(self, checksums: Checksums) -> None:

@@ -15,9 +15,8 @@ from reshard.checkpoint.paths import EntryPath, flat_name, flatten
 from reshard.checkpoint.tensor import Tensor
 from reshard.engine.execute import read_array
 from reshard.errors import ReshardError
-from reshard.formats.native.index import ROOT, decode_root
 from reshard.ops.to_torch import torch_tensor
-from reshard.storage.places import locate, url_of
+from reshard.storage.places import url_of
 from reshard.training.state import assign
 from reshard.training.values import live_value, saved_per_rank
 
@@ -35,9 +34,7 @@ class Identity(NamedTuple):
     @staticmethod
     def of(checkpoint: Checkpoint) -> Identity:
         location = checkpoint.location
-        if checkpoint.format == "zarr" and ROOT in (folder := locate(location)[0]).files:
-            return Identity(location, decode_root(folder.file(ROOT)).id)
-        return Identity(location, location if url_of(location) else os.path.realpath(location))
+        return Identity(location, checkpoint.id or (location if url_of(location) else os.path.realpath(location)))
 
     def check(self, other: Identity) -> None:
         if self.mark != other.mark:

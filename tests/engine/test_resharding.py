@@ -21,6 +21,7 @@ from reshard.engine.jobs import FillJob, Slot, Transfer, WriteJob
 from reshard.engine.plan import Survey
 from reshard.formats.base import WriteOptions
 from reshard.formats.registry import TARGETS
+from reshard.ops.sink_writer import SinkWriter
 from reshard.ops.team import Team
 from reshard.ops.write import Writing
 from reshard.sharding.box import Box
@@ -136,7 +137,7 @@ def test_any_tiling_through_zarr(data, shape, budget, packed):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "w.zarr"
         sink = TARGETS["zarr"].write(checkpoint, WriteOptions(packed))
-        Writing(sink, LocalTarget(path), Survey(), Executor(budget), Team()).run("plan")
+        Writing(SinkWriter(sink, LocalTarget(path), Executor(budget)), Survey(), Team()).run("plan")
         tensor = reshard.open(path)["w"]
         assert [(shard.shard_offsets, shard.shard_lengths) for shard in tensor.shards] == list(targets)
         np.testing.assert_array_equal(tensor.numpy(), array, strict=True)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, partial
 from itertools import accumulate
+from math import prod
 
 import msgspec
 
@@ -18,14 +19,12 @@ from reshard.formats.native.arrays import EXTRAS, chunk_key, pack_name, table_na
 from reshard.formats.native.audit import audit
 from reshard.formats.native.index import ROOT, Span, TensorRecord, decode_root
 from reshard.formats.native.table import Table
-from reshard.sharding.box import Box, Shape, ceil_div
+from reshard.sharding.box import Shape, ceil_div
 from reshard.sharding.mesh_spec import spec_from_json
 from reshard.sharding.specs import ShardingSpec
 from reshard.sharding.tiling import Grid, Tiling
 from reshard.storage.blob import Blob, Chunked, Extent
 from reshard.storage.folder import Folder
-
-_INDEX = "the index of a reshard checkpoint"
 
 
 class _Store:
@@ -35,6 +34,7 @@ class _Store:
         self.folder = folder
         self.root = folder.file(ROOT)
         self.index = decode_root(self.root)
+        self.parsing = parsing(self.root.name, "the index of a reshard checkpoint")
         self.spec = cache(self._spec)
         self.tiling = cache(self._tiling)
         self.table = cache(self._table)
@@ -42,13 +42,13 @@ class _Store:
         self._first_tiles = [list(accumulate((run[2] for run in runs), initial=0)) for runs in self.index.writers]
 
     def _spec(self, number: int, shape: Shape) -> ShardingSpec:
-        with parsing(self.root.name, _INDEX):
+        with self.parsing:
             spec = spec_from_json(self.index.specs[number])
             spec.tiling(shape)  # which proves that it fits
             return spec
 
     def _tiling(self, number: int, shape: Shape) -> Tiling:
-        with parsing(self.root.name, _INDEX):
+        with self.parsing:
             return self.index.tilings[number].tiling(shape)
 
     def _table(self, writer: int) -> Table:
@@ -91,40 +91,37 @@ class _NativeTensor(TiledTensor):
     def spec(self) -> ShardingSpec:
         return self._store.spec(self._record.spec, self.shape)
 
-    @cached_property
+    @property
     def tiling(self) -> Tiling:
         if self._record.tiling is not None:
             return self._store.tiling(self._record.tiling, self.shape)
-        with parsing(self._store.root.name, _INDEX):
-            return _chunk_grid(self.shape, self._record.chunk_shape or ())
+        with self._store.parsing:
+            return Grid.regular(self.shape, self._record.chunk_shape or ())
 
     def locate(self, number: int) -> Data:
         store, record, tiling = self._store, self._record, self.tiling
-        with parsing(store.root.name, _INDEX):
+        with store.parsing:
             writer = store.writer(record, number)
             row = store.table(writer).row(self._number, number)
             if record.array is not None and isinstance(tiling, Grid):
-                blob = store.folder.file(chunk_key(record.array, tiling.position(number)))
-                box = Box.whole(record.chunk_shape or ())
+                blob, shape = store.folder.file(chunk_key(record.array, tiling.position(number))), record.chunk_shape
             else:
-                blob, box = store.pack(writer), tiling[number]
-            size, block_size = box.numel * self.dtype.itemsize, store.index.block_size
+                blob, shape = store.pack(writer), tiling[number].lengths
+            size, block_size = prod(shape or ()) * self.dtype.itemsize, store.index.block_size
             if len(row.crcs) != ceil_div(size, block_size):
                 raise damaged(store.root.name, "does not agree with the table of checksums")
-        return stored(Extent(blob, row.offset, size, row.crcs, block_size), self.dtype, box.lengths)
-
-
-_chunk_grid = lru_cache(maxsize=256)(Grid.regular)
+        return stored(Extent(blob, row.offset, size, row.crcs, block_size), self.dtype, shape or ())
 
 
 def read(folder: Folder) -> Checkpoint:
     store = _Store(folder)
     index = store.index
-    with parsing(store.root.name, _INDEX):
+    with store.parsing:
         tensors: dict[str, Tensor] = {
             record.name: _NativeTensor(store, number, record) for number, record in enumerate(index.tensors)
         }
         tensors |= {alias: tensors[owner] for alias, owner in index.aliases.items()}
     values = {name: cache(partial(store.value, span)) for name, span in index.objects}
     assets = {folder.check_key(key): partial(store.extra, span) for key, span in index.assets.items()}
-    return Checkpoint("zarr", str(folder), tensors, values, index.paths, assets, audit=partial(audit, folder, index))
+    check = partial(audit, folder, index)
+    return Checkpoint("zarr", str(folder), tensors, values, index.paths, assets, audit=check, id=index.id)

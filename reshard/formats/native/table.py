@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import struct
+from array import array
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -51,13 +53,16 @@ class Table:
         found_id, found_writer, rows, self.pack_size, self.pack_chunk_size = _HEADER.unpack_from(data)
         if (found_id.hex(), found_writer) != (checkpoint_id, writer):
             raise damaged(blob.name, "belongs to another checkpoint or writer")
-        self._keys, self._offsets, self._crc_stops = np.frombuffer(data, _WORD, 3 * rows, _HEADER.size).reshape(3, rows)
-        self._crcs = np.frombuffer(data, _CRC, offset=_HEADER.size + 3 * rows * _WORD.itemsize)[:-1]
+        # Plain arrays, as NumPy takes several times as long to give out one number.
+        words, crcs = array("Q"), array("I")
+        words.frombytes(data[_HEADER.size : _HEADER.size + 3 * rows * words.itemsize])
+        crcs.frombytes(data[_HEADER.size + 3 * rows * words.itemsize : -4])
+        self._keys, self._offsets, self._crcs = words[:rows], words[rows : 2 * rows], crcs
+        self._crc_starts = array("Q", [0]) + words[2 * rows :]
 
     def row(self, tensor: int, tile: int) -> Row:
-        key = np.uint64(_key(tensor, tile))
-        i = int(self._keys.searchsorted(key))
+        key = _key(tensor, tile)
+        i = bisect_left(self._keys, key)
         if i == len(self._keys) or self._keys[i] != key:
             raise damaged(self._name, "does not list it")
-        crcs = self._crcs[self._crc_stops[i - 1] if i else 0 : self._crc_stops[i]]
-        return Row(tensor, tile, int(self._offsets[i]), crcs.tolist())
+        return Row(tensor, tile, self._offsets[i], self._crcs[self._crc_starts[i] : self._crc_starts[i + 1]])

@@ -69,15 +69,18 @@ class _Template:
         self.has_checksum = has_checksums and storage.size > 0
         self._data = tensor.data(storage)
 
-    def data(self, blob: Blob, start: int) -> Data:
+    def data(self, blob: Blob, start: int, *, streamed: bool = False) -> Data:
         """The elements of a like shard, whose storage starts at this byte."""
-        crcs = _FollowingCrc(blob, start + self.storage_size) if self.has_checksum else ()
+        end, data = start + self.storage_size, self._data
+        crcs = () if not self.has_checksum else _FollowingCrc(blob, end) if streamed else (_crc_at(blob, end),)
         extent = Extent(blob, start, self.storage_size, crcs)
-        return map_leaves(self._data, lambda leaf: Strided(extent, leaf.offset, leaf.strides, leaf.dtype))
+        if isinstance(data, Strided):
+            return Strided(extent, data.offset, data.strides, data.dtype)
+        return map_leaves(data, lambda leaf: leaf._replace(extent=extent))
 
 
 class _FollowingCrc(Sequence[int]):
-    """The CRC that follows a zip entry. It is read when the entry has been, which costs a stream no second pass."""
+    """The CRC that follows an entry of a compressed zip. It is read when the entry has been, in the same pass."""
 
     __slots__ = ("_blob", "_crcs", "_offset")
 
@@ -137,7 +140,7 @@ class ItemReader:
             with parsing(item.blob.name, _EXPECTED):
                 template = self._templates[shape, dtype, None] = _parse_head(start, item, shape, dtype)
         size = template.storage_size + 8 * template.has_checksum
-        return template.data(Decoded(item.extent, Zstd, size, skip=len(template.head)), 0)
+        return template.data(Decoded(item.extent, Zstd, size, skip=len(template.head)), 0, streamed=True)
 
     def _from_safetensors(self, name: str, item: Item, box: Box, dtype: DType) -> Data:
         key = item.blob, item.offset
