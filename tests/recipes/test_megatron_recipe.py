@@ -226,6 +226,39 @@ def test_a_config_that_contradicts_the_args_is_refused(tmp_path):
         reshard.open(saved(tmp_path, megatron_weights(ARGS), ARGS), recipe="megatron-to-hf", config=config)
 
 
+@pytest.mark.parametrize(
+    ("args", "config", "message"),
+    [
+        ({"rotary_interleaved": False}, {"rotary_interleaved": True}, "but args has rotary_interleaved = False"),
+        ({"rotary_percent": 0.5}, {"partial_rotary_factor": 1.0}, "full rotary"),
+        ({}, {"model_type": "qwen2"}, "that the checkpoint lacks"),
+        ({}, {"model_type": "qwen3"}, "that the checkpoint lacks"),
+        ({}, {"attention_bias": True}, "that the checkpoint lacks"),
+        ({}, {"mlp_bias": True}, "that the checkpoint lacks"),
+    ],
+)
+def test_a_config_cannot_hide_what_the_model_is(args, config, message, tmp_path):
+    with pytest.raises(reshard.ReshardError, match=message):
+        reshard.open(saved(tmp_path, megatron_weights(ARGS), ARGS | args), recipe="megatron-to-hf", config=config)
+
+
+def test_either_name_of_the_epsilon_is_compared_with_the_config(tmp_path):
+    source = saved(tmp_path, megatron_weights(ARGS), ARGS | {"norm_epsilon": None, "layernorm_epsilon": 1e-3})
+    with pytest.warns(reshard.ReshardWarning, match="rms_norm_eps = 0.5, but the args have other values"):
+        reshard.open(source, recipe="megatron-to-hf", config={"num_hidden_layers": 2, "rms_norm_eps": 0.5})
+
+
+def test_the_end_token_of_an_older_null_tokenizer_keeps_its_row(tmp_path):
+    weights, args = megatron_weights(ARGS), ARGS | {"tokenizer_type": "NullTokenizer"}
+    older = saved(tmp_path, weights, args)
+    head = reshard.open(older, recipe="megatron-to-hf")["lm_head.weight"][...]
+    assert torch.equal(head, weights["output_layer.weight"][:24])
+    with pytest.warns(reshard.ReshardWarning, match="end-of-document"):
+        reshard.open(older, recipe="megatron-to-hf", config={"vocab_size": 23})
+    newer = saved(tmp_path, weights, args | {"null_tokenizer_pad_id": -1})
+    assert reshard.open(newer, recipe="megatron-to-hf")["lm_head.weight"].shape == (23, 12)
+
+
 def test_an_unknown_tensor_inside_a_layer_is_not_passed_on(tmp_path):
     weights = megatron_weights(ARGS) | {"decoder.layers.mlp.router.expert_bias": torch.ones(2, 4)}
     with pytest.raises(reshard.ReshardError, match=r"No step matches 1 tensor: 'decoder.layers.mlp.router.expert_b"):
