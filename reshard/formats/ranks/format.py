@@ -1,8 +1,8 @@
-"""One safetensors file for each rank, with its local tensors and a description of the whole checkpoint."""
+"""One safetensors file for each rank, with its local tensors. The files describe the whole checkpoint themselves."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -23,6 +23,7 @@ from reshard.formats.ranks.write import write
 from reshard.sharding.local import LocalTensor, local_tensors
 from reshard.sharding.mesh import MAX_RANKS
 from reshard.sharding.mesh_spec import MeshShardingSpec, spec_from_json
+from reshard.sharding.specs import ShardingSpec
 from reshard.storage.folder import Folder
 
 _MARK = b'"reshard.version":'
@@ -39,6 +40,15 @@ def _detect(source: Source) -> bool:
     return bool(FILE_NAME.fullmatch(source.file)) or _MARK in blob.read(0, min(blob.size, _MARK_WITHIN))
 
 
+def _read_index(metadata: Mapping[str, str], file: str) -> tuple[Index, list[ShardingSpec]]:
+    index = msgspec.json.decode(unsealed(INDEX, metadata, file), type=Index)
+    specs = [spec_from_json(document) for document in index.specs]
+    meshes = [spec.mesh.size for spec in specs if isinstance(spec, MeshShardingSpec)]
+    if not max(meshes, default=1) <= index.world_size <= MAX_RANKS:
+        raise ValueError("its number of ranks is impossible")
+    return index, specs
+
+
 class _Files:
     """The files of one checkpoint. Each is opened when first needed, and must belong with the first."""
 
@@ -46,21 +56,20 @@ class _Files:
         self._folder = folder
         self.open = cache(self._open)
         errors = []
-        for name in names:
+        for name in sorted(names):
             blob = folder.file(name)
             try:
                 metadata = safetensors.read_file(blob).metadata
-                with parsing(blob.name, "a rank file"):
-                    self.index = msgspec.json.decode(unsealed(INDEX, metadata, blob.name), type=Index)
-                    self.specs = [spec_from_json(document) for document in self.index.specs]
-                    meshes = [spec.mesh.size for spec in self.specs if isinstance(spec, MeshShardingSpec)]
-                    if not max(meshes, default=1) <= self.index.world_size <= MAX_RANKS:
-                        raise ValueError("its number of ranks is impossible")
-                    self._id, self.first = metadata[ID], blob.name
-                return
+                if INDEX in metadata or ID not in metadata:
+                    with parsing(blob.name, "a rank file"):
+                        self.index, self.specs = _read_index(metadata, blob.name)
+                        self._id, self.first = metadata[ID], blob.name
+                    return
             except DamagedError as error:
                 errors.append(error)
-        raise errors[0]
+        raise (
+            errors[0] if errors else damaged(folder, "has lost the files of its first and last rank, which describe it")
+        )
 
     def path(self, rank: int) -> str:
         return self._folder.file(file_name(rank, self.index.world_size)).name

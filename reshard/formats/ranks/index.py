@@ -1,6 +1,6 @@
-"""What each rank file says of the whole checkpoint, in its safetensors metadata.
+"""What rank files say of the whole checkpoint, in their safetensors metadata.
 
-Every file has all of it, so whichever files are left can tell what a lost one held.
+Several files have all of it, so that those which are left can tell what a lost one held.
 """
 
 from __future__ import annotations
@@ -14,13 +14,14 @@ from zlib_ng.zlib_ng import crc32
 
 from reshard.checkpoint.paths import EntryPath
 from reshard.errors import ReshardError, damaged
-from reshard.sharding.box import Shape
+from reshard.sharding.box import Shape, ceil_div
 
 VERSION = 1
 FILE_NAME = re.compile(r"rank-(?P<rank>\d{5,7})-of-(?P<world_size>\d{5,7})\.safetensors")
 INDEX, OBJECTS = "reshard.index", "reshard.objects"  # the objects are in rank 0's file only
 RANK, ID = "reshard.rank", "reshard.id"
 _VERSION = "reshard.version"
+_MAX_COPIED_BYTES = 16 << 20
 
 
 class TensorRecord(msgspec.Struct, omit_defaults=True):
@@ -43,10 +44,20 @@ def file_name(rank: int, world_size: int) -> str:
     return f"rank-{rank:05}-of-{world_size:05}.safetensors"
 
 
+def index_holders(index_size: int, world_size: int) -> set[int]:
+    """All ranks, unless the copies would be large: they grow with tensors times ranks. Always the first and last."""
+    return {*range(0, world_size, ceil_div(index_size * world_size, _MAX_COPIED_BYTES)), world_size - 1}
+
+
+def label(rank: int, checkpoint_id: str) -> dict[str, str]:
+    """What the metadata of every file starts with."""
+    return {_VERSION: str(VERSION), RANK: str(rank), ID: checkpoint_id}
+
+
 def sealed(key: str, value: object) -> dict[str, str]:
     """A value as metadata, with a checksum: one flipped digit in a spec would put every shard in another place."""
     text = msgspec.json.encode(value)
-    return {_VERSION: str(VERSION), key: text.decode(), f"{key}.crc32": str(crc32(text))}
+    return {key: text.decode(), f"{key}.crc32": str(crc32(text))}
 
 
 def unsealed(key: str, metadata: Mapping[str, str], file: str) -> str:

@@ -16,7 +16,16 @@ from reshard.engine.plan import survey
 from reshard.errors import InvalidError, ReshardError
 from reshard.formats.assets import asset_documents
 from reshard.formats.base import Part, Sink, WriteOptions
-from reshard.formats.ranks.index import ID, INDEX, OBJECTS, RANK, Index, TensorRecord, file_name, sealed
+from reshard.formats.ranks.index import (
+    INDEX,
+    OBJECTS,
+    Index,
+    TensorRecord,
+    file_name,
+    index_holders,
+    label,
+    sealed,
+)
 from reshard.formats.ranks.tensors import LocalView
 from reshard.formats.safetensors import FilePlan, plan_file
 from reshard.sharding.box import Box, Shape, row_major_strides
@@ -41,14 +50,14 @@ def write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
                 raise ReshardError(f"A tensor and a shard would both be called {name + local.suffix!r}. Rename one.")
             contents[local.rank][name + local.suffix] = local.shape, checkpoint.tensors[name].dtype
 
-    shared = sealed(INDEX, _index(checkpoint, specs, world_size))
+    index = sealed(INDEX, _index(checkpoint, specs, world_size))
     values = sealed(OBJECTS, _encoded_objects(checkpoint)) if checkpoint.objects else {}
-    shared[ID] = options.checkpoint_id or _identity(checkpoint, shared[INDEX])
-    plans = {
-        file_name(rank, world_size): plan_file(content, {**shared, RANK: str(rank), **({} if rank else values)})
-        for rank, content in enumerate(contents)
-    }
-    files = list(plans.items())
+    checkpoint_id = options.checkpoint_id or _identity(checkpoint, index[INDEX])
+    holders = index_holders(len(index[INDEX]), world_size)
+    files = []
+    for rank, content in enumerate(contents):
+        metadata = label(rank, checkpoint_id) | (index if rank in holders else {}) | (values if rank == 0 else {})
+        files.append((file_name(rank, world_size), plan_file(content, metadata)))
     # In the order of the files, in which the widest types come first.
     names = sorted(checkpoint.tensors, key=lambda name: -checkpoint.tensors[name].dtype.itemsize)
     return Sink(

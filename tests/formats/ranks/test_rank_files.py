@@ -81,6 +81,23 @@ def test_a_lost_file_is_noticed_and_the_rest_can_be_rescued(cli, saved, rank):
     assert_same_tensors(reshard.open(folder, exclude=lost), model)
 
 
+def test_a_large_description_is_not_copied_into_every_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("reshard.formats.ranks.index._MAX_COPIED_BYTES", 1)
+    model, folder = numbered_model({f"layers.{i}.w": (2,) for i in range(4)}), tmp_path / "out"
+    reshard.convert(save_model(tmp_path / "in", model), folder, to="ranks", mesh="pp=4")
+    files = sorted(folder.iterdir())
+    assert [b"reshard.index" in file.read_bytes() for file in files] == [True, False, False, True]
+    assert_same_tensors(reshard.open(files[1]), model)
+    with pytest.raises(ReshardError, match="holds one rank's shards"):
+        reshard.open(shutil.copy(files[1], tmp_path / "weights.safetensors"))
+    files[0].unlink()
+    model.pop("layers.0.w")
+    assert_same_tensors(reshard.open(folder, exclude="layers.0.w"), model)
+    files[-1].unlink()
+    with pytest.raises(ReshardError, match="has lost the files of its first and last rank"):
+        reshard.open(folder)
+
+
 def test_files_that_do_not_belong_are_noticed(saved, tmp_path):
     folder, files, model = saved
     later = save_model(tmp_path / "later", {name: tensor + 1 for name, tensor in model.items()})
