@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from reshard.errors import InvalidError, warn
 from reshard.sharding.box import Shape, ceil_div
 from reshard.sharding.mesh import Mesh
 from reshard.sharding.mesh_spec import MeshShardingSpec
-from reshard.sharding.names import Leader, leaders
-from reshard.sharding.placements import Placement, Shard
+from reshard.sharding.names import Leader
+from reshard.sharding.placements import Cut, Shard
 from reshard.sharding.rules import balanced_counts, holder_of
-from reshard.sharding.tensor_parallel import EMBEDDINGS, HEADS, TOWER, TensorParallel
+from reshard.sharding.tensor_parallel import EMBEDDINGS, HEADS, TensorParallel, tower_of
 from reshard.text import count, some, suggest
 
 DATA_PARALLEL = ("dp", "fsdp", "dp_shard")
@@ -43,53 +43,61 @@ class DefaultLayout:
     """The default specs of one checkpoint. ``tied`` has the names that share a tensor with another."""
 
     def __init__(
-        self, mesh: Mesh, shapes: Mapping[str, Shape], config: Mapping[str, Any] | None, tied: Collection[str]
+        self,
+        mesh: Mesh,
+        shapes: Mapping[str, Shape],
+        leaders: Mapping[str, Leader],
+        config: Mapping[str, Any] | None,
+        tied: Collection[str],
     ) -> None:
-        check_dimensions(mesh)
-        self._mesh, self._shapes, self._leaders = mesh, shapes, leaders(shapes)
+        self._mesh, self._shapes, self._leaders = mesh, shapes, leaders
         absent = {leader.name: shapes[name] for name, leader in self._leaders.items() if leader.same_shape}
         parameters = absent | {name: shape for name, shape in shapes.items() if name not in self._leaders}
         self._tp = TensorParallel(mesh.sizes.get("tp", 1), parameters, config)
-        self._layers, self._experts = _stacks(_LAYER, parameters), _stacks(_EXPERT, parameters)
-        self._layers |= {name: shape[0] for name, shape in parameters.items() if _STACKED_LAYERS.search(name) and shape}
-        heads = [name for name in parameters if HEADS & set(name.split(".")[-2:-1]) and not _LAYER.match(name)]
-        self._head_is_embedding = all(name in tied for name in heads)
-        # A large mixture of experts has a hundred thousand tensors, but only a few hundred specs.
-        self._select, self._spec = cache(Mesh.select), cache(_cutting_in_turn)
+        self._layers = _modules(_LAYER, parameters if "pp" in mesh.names else ())
+        self._experts = _modules(_EXPERT, parameters if "ep" in mesh.names else ())
+        self._stacked = {
+            name: shape[0]
+            for name, shape in parameters.items()
+            if "decoder." in name and shape and _STACKED_LAYERS.search(name)
+        }
+        heads = [name for name in parameters if name.rpartition(".")[0].rpartition(".")[2] in HEADS]
+        self._head_is_embedding = all(name in tied or _LAYER.match(name) for name in heads)
+        self._spec = cache(_cutting_in_turn)
         self._uncut: list[str] = []
         self._found_experts = False
 
     def spec(self, name: str, mesh: Mesh) -> MeshShardingSpec:
         """``mesh`` is the part of the whole mesh that the tensor may lie on."""
-        shape, (parameter, same_shape) = self._shapes[name], self._leaders.get(name, Leader(name, True))
-        placements: dict[str, Placement] = {}
-        stacked = bool(_STACKED_LAYERS.search(parameter)) and same_shape and len(shape) > 1
-        if stacked and "pp" in mesh.names:
-            placements["pp"] = Shard(0)
-        elif mesh.sizes.get("pp", 1) > 1:
-            mesh = self._select(mesh, "pp", self._stages(parameter, mesh.sizes["pp"]))
-        if "ep" in mesh.names and (expert := _EXPERT.match(parameter)):
+        shape, (parameter, same_shape) = self._shapes[name], self._leaders.get(name, (name, True))
+        sizes, stacked = mesh.sizes, parameter in self._stacked and same_shape and len(shape) > 1
+        parts: dict[str, range] = {}
+        cuts: dict[str, Cut] = {}
+        if stacked and "pp" in sizes:
+            cuts["pp"] = Shard(0)
+        elif sizes.get("pp", 1) > 1:
+            parts["pp"] = self._stages(parameter, sizes["pp"])
+        if "ep" in sizes and (expert := self._experts.get(parameter)):
             # As torch.chunk cuts, so that experts lie alike whether they are stacked or not.
-            holder = int(expert[2]) // ceil_div(self._experts[expert[1]], mesh.sizes["ep"])
-            mesh = self._select(mesh, "ep", range(holder, holder + 1))
+            holder = expert.number // ceil_div(expert.total, sizes["ep"])
+            parts["ep"] = range(holder, holder + 1)
             self._found_experts = True
-        elif "ep" in mesh.names and _STACKED_EXPERTS.search(parameter) and len(shape) > 1:
-            placements["ep"] = Shard(1 if stacked else 0)
+        elif "ep" in sizes and _STACKED_EXPERTS.search(parameter) and len(shape) > 1:
+            cuts["ep"] = Shard(1 if stacked else 0)
             self._found_experts = True
-        if "tp" in mesh.names:
+        if "tp" in sizes:
             if same_shape and (cut := self._tp.cut(parameter)):
-                placements["tp"] = cut
+                cuts["tp"] = cut
             elif len(shape) > 1 and prod(shape) >= LARGE_MATRIX and name == parameter:
                 self._uncut.append(name)
-        placements |= {dim: Shard(0) for dim in mesh.names if dim in DATA_PARALLEL and shape}
-        return self._spec(mesh, *placements.items())
+        return self._spec(mesh, tuple(parts.items()), tuple(cuts.items()), not shape)
 
     def _stages(self, name: str, stages: int) -> range:
         first, last = range(1), range(stages - 1, stages)
-        if TOWER.search(name):
+        if tower_of(name):
             return first
-        if layer := _LAYER.match(name):
-            stage = holder_of(int(layer[2]), balanced_counts(self._layers[layer[1]], stages))
+        if layer := self._layers.get(name):
+            stage = _stage_of(layer, stages)
             return range(stage, stage + 1)
         modules = set(name.split(".")[:-1])
         if self._head_is_embedding and modules & (EMBEDDINGS | HEADS):
@@ -108,17 +116,37 @@ class DefaultLayout:
             )
         if sizes.get("ep", 1) > 1 and not self._found_experts:
             warn("ep found no names with 'experts', and replicates everything. Say what to cut in a layout file.")
-        if sizes.get("pp", 1) > max(1, layers := max(self._layers.values(), default=0)):
+        layers = max([0, *self._stacked.values(), *(layer.total for layer in self._layers.values())])
+        if sizes.get("pp", 1) > max(1, layers):
             warn(f"pp={sizes['pp']} found {count(layers, 'numbered layer')}, so some stages get none.")
 
 
-def _cutting_in_turn(mesh: Mesh, *placements: tuple[str, Placement]) -> MeshShardingSpec:
-    return MeshShardingSpec(mesh, dict(placements), order=[name for name, _ in placements])
+def _cutting_in_turn(
+    mesh: Mesh, parts: Iterable[tuple[str, range]], cuts: Iterable[tuple[str, Cut]], is_scalar: bool
+) -> MeshShardingSpec:
+    """Data parallelism cuts what the others have left, as FSDP2 does."""
+    for name, indices in parts:
+        mesh = mesh.select(name, indices)
+    placements = dict(cuts) | {name: Shard(0) for name in mesh.names if name in DATA_PARALLEL and not is_scalar}
+    return MeshShardingSpec(mesh, placements, order=list(placements))
 
 
-def _stacks(pattern: re.Pattern[str], names: Iterable[str]) -> dict[str, int]:
-    """How many numbered modules each list of them has, by the list's name."""
-    sizes: dict[str, int] = {}
-    for match in filter(None, map(pattern.match, names)):
-        sizes[match[1]] = max(sizes.get(match[1], 0), int(match[2]) + 1)
-    return sizes
+class _Module(NamedTuple):
+    """One of a list of numbered modules."""
+
+    number: int
+    total: int
+
+
+def _modules(pattern: re.Pattern[str], names: Iterable[str]) -> dict[str, _Module]:
+    """The module of each name that has one. The pattern captures the list's name and the number."""
+    found = {name: match.groups() for name in names if (match := pattern.match(name))}
+    distinct = set(found.values())
+    totals = {owner: number + 1 for owner, number in sorted((owner, int(text)) for owner, text in distinct)}
+    modules = {(owner, text): _Module(int(text), totals[owner]) for owner, text in distinct}
+    return {name: modules[owner, text] for name, (owner, text) in found.items()}
+
+
+@lru_cache(maxsize=1024)
+def _stage_of(layer: _Module, stages: int) -> int:
+    return holder_of(layer.number, balanced_counts(layer.total, stages))

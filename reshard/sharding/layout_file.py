@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from reshard.documents import blaming, without_repeats
 from reshard.errors import InvalidError
 from reshard.sharding.box import Shape
-from reshard.sharding.mesh import Mesh
+from reshard.sharding.mesh import MAX_RANKS, Mesh
 from reshard.sharding.metadata import ShardMetadata
 from reshard.sharding.placements import Placement, parse_placement
+from reshard.sharding.rulebook import Rulebook
 from reshard.sharding.rules import ANY_LENGTH, Deal, Rule
 from reshard.sharding.specs import EnumerableShardingSpec
 from reshard.text import brief, suggest
@@ -109,14 +110,14 @@ def _shards(key: str, value: Any) -> EnumerableShardingSpec:
     )
 
 
-def _mesh(key: str, value: Any) -> Mesh:
+def read_mesh(value: Any) -> Mesh:
     if isinstance(value, Mesh):
         return value
-    return Mesh.parse(value) if isinstance(value, str) else Mesh(_table(key, value))
+    return Mesh.parse(value) if isinstance(value, str) else Mesh(_table("mesh", value))
 
 
 _SETTINGS: dict[str, Reader] = {
-    "mesh": _mesh,
+    "mesh": lambda _, value: read_mesh(value),
     "rank_order": _texts,
     "ranks": _numbers(0),
     "device": _text,
@@ -142,7 +143,63 @@ _RULE: dict[str, Reader] = {
 _DEAL: dict[str, Reader] = {"name": _text, "over": _text, "counts": _numbers(0), "local": _flag}
 
 
-def read_settings(document: Mapping[str, Any]) -> dict[str, Any]:
+class LayoutFile(NamedTuple):
+    """What a layout says, which need not include its mesh."""
+
+    source: str
+    settings: Mapping[str, Any]
+    rules: list[Rule]
+    deals: list[Deal]
+
+    @property
+    def mesh(self) -> Mesh | None:
+        return self.settings.get("mesh")
+
+    def on(self, given: Mesh | None) -> Rulebook:
+        """``given`` is a mesh from outside the layout."""
+        settings = self.settings
+        numbering = {key: settings[key] for key in ("rank_order", "ranks", "device") if key in settings}
+        defaults, listed = settings.get("defaults", False), [rule.shards for rule in self.rules if rule.shards]
+        meshes = list(filter(None, (self.mesh, given)))
+        if not meshes and (not listed or len(listed) < len(self.rules) or self.deals or defaults or numbering):
+            raise InvalidError(f"{self.source} has no mesh. Add a [mesh] table with sizes like tp = 4, or give --mesh.")
+        if not meshes:  # listed shards need none: their ranks are those up to the last that they name
+            meshes = [Mesh({"rank": 1 + max(shard.rank or 0 for spec in listed for shard in spec.shards)})]
+        with blaming(self.source):
+            mesh = _agreed_mesh(meshes, numbering)
+        return Rulebook(
+            self.source, mesh, self.rules, self.deals, defaults, settings.get("even", False), settings.get("files")
+        )
+
+
+def _agreed_mesh(meshes: list[Mesh], numbering: Mapping[str, Any]) -> Mesh:
+    """Plain sizes give way to a mesh, or to keys, that number the ranks. Two numberings must be the same."""
+    plain = Mesh(meshes[0].sizes)
+    if Mesh(meshes[-1].sizes) != plain:
+        raise InvalidError(f"Its mesh is {plain}, but --mesh is {meshes[-1]}. Leave one of the two out.")
+    if plain.size > MAX_RANKS:
+        raise InvalidError(
+            f"The mesh {plain} has {plain.size:,} ranks, and the limit is {MAX_RANKS:,}. Check its sizes."
+        )
+    stated = {mesh for mesh in meshes if mesh != plain} | ({Mesh(plain.sizes, **numbering)} if numbering else set())
+    if len(stated) > 1:
+        raise InvalidError(
+            "The order of its ranks, or their device, is given twice and differs. "
+            "Give rank_order, ranks and device in one place: all to the Mesh, or all to the layout."
+        )
+    return stated.pop() if stated else plain
+
+
+def read_layout(document: Mapping[str, Any], source: str) -> LayoutFile:
+    with blaming(source):
+        settings = _read_settings(document)
+    even = settings.get("even", False)
+    rules = [_read_rule(source, n, rule, even=even) for n, rule in enumerate(settings.get("rule", ()), 1)]
+    deals = [_read_deal(source, n, deal) for n, deal in enumerate(settings.get("deal", ()), 1)]
+    return LayoutFile(source, settings, rules, deals)
+
+
+def _read_settings(document: Mapping[str, Any]) -> dict[str, Any]:
     """The keys at the top of a file. TOML puts those written below ``[mesh]`` into it, so they are taken from there."""
     settings = list(_table("A layout", document).items())
     for key, mesh in settings:
@@ -157,7 +214,7 @@ def read_settings(document: Mapping[str, Any]) -> dict[str, Any]:
     return _fields(without_repeats(settings), _SETTINGS)
 
 
-def read_rule(source: str, number: int, given: Any, *, even: bool) -> Rule:
+def _read_rule(source: str, number: int, given: Any, *, even: bool) -> Rule:
     patterns = given.get("match") if isinstance(given, Mapping) else None
     label = f"{source}, rule {number}" + (f" (match = {brief(patterns)})" if patterns else "")
     with blaming(label):
@@ -171,7 +228,7 @@ def read_rule(source: str, number: int, given: Any, *, even: bool) -> Rule:
         return Rule(label, **{"even": even, **fields})
 
 
-def read_deal(source: str, number: int, given: Any) -> Deal:
+def _read_deal(source: str, number: int, given: Any) -> Deal:
     label = f"{source}, deal {number}"
     with blaming(label):
         return Deal(label, **_fields(_table("A deal", given), _DEAL, ("name", "over")))

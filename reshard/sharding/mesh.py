@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise, product
 from math import prod
@@ -19,7 +19,7 @@ from reshard.text import suggest
 MAX_RANKS = 1 << 20  # of a mesh that a checkpoint is cut on
 
 
-class MeshDim(NamedTuple):
+class _Dim(NamedTuple):
     """One dimension as shape:stride. It has several entries when it was flattened from dimensions that lie apart."""
 
     name: str
@@ -27,7 +27,7 @@ class MeshDim(NamedTuple):
     stride: Shape
 
     @staticmethod
-    def coalesced(name: str, modes: Iterable[tuple[int, int]]) -> MeshDim:
+    def coalesced(name: str, modes: Iterable[tuple[int, int]]) -> _Dim:
         """The shortest spelling of some (size, stride) pairs, so that equal dimensions compare equal."""
         merged: list[tuple[int, int]] = []
         for size, stride in modes:
@@ -35,7 +35,7 @@ class MeshDim(NamedTuple):
                 merged[-1] = (merged[-1][0] * size, stride)
             elif size > 1:
                 merged.append((size, stride))
-        return MeshDim(name, tuple(size for size, _ in merged), tuple(stride for _, stride in merged))
+        return _Dim(name, tuple(size for size, _ in merged), tuple(stride for _, stride in merged))
 
     @property
     def modes(self) -> list[tuple[int, int]]:
@@ -51,9 +51,9 @@ class Mesh:
     A mesh stores strides, not a table, so its size costs nothing.
     """
 
-    dims: tuple[MeshDim, ...]
-    offset: int
-    permutation: Shape | None
+    _dims: tuple[_Dim, ...]
+    _offset: int
+    _permutation: Shape | None = field(hash=False)  # hashing it would cost each tensor a pass over all ranks
     device: str
 
     def __init__(
@@ -69,7 +69,7 @@ class Mesh:
         if sorted(order) != sorted(sizes):
             raise InvalidError(f"rank_order {order} must name each of the mesh dimensions {list(sizes)} once.")
         strides = dict(zip(order, row_major_strides([sizes[name] for name in order]), strict=True))
-        dims = [MeshDim.coalesced(name, [(size, strides[name])]) for name, size in sizes.items()]
+        dims = [_Dim.coalesced(name, [(size, strides[name])]) for name, size in sizes.items()]
         if "/" in (device := placement_text(device)):
             raise InvalidError(f"The device of a mesh is one for all ranks, like 'cpu' or 'cuda', not {device!r}.")
         self._set(dims, 0, None, device)
@@ -84,8 +84,8 @@ class Mesh:
         """Keep the table only if strides cannot say the same."""
         first = permutation[0]
         dims = [
-            MeshDim.coalesced(dim.name, [(size, permutation[stride] - first) for size, stride in dim.modes])
-            for dim in self.dims
+            _Dim.coalesced(dim.name, [(size, permutation[stride] - first) for size, stride in dim.modes])
+            for dim in self._dims
         ]
         modes = sorted((stride, size) for dim in dims for size, stride in dim.modes)
         rising = all(stride > 0 for stride, _ in modes)
@@ -94,16 +94,16 @@ class Mesh:
             if all(strided.rank(at) == permutation[self.rank(at)] for at in self.coordinates()):
                 self._set(dims, first, None, self.device)
                 return
-        self._set(self.dims, 0, permutation, self.device)
+        self._set(self._dims, 0, permutation, self.device)
 
-    def _set(self, dims: Iterable[MeshDim], offset: int, permutation: Shape | None, device: str) -> Mesh:
-        vars(self).update(dims=tuple(dims), offset=offset, permutation=permutation, device=device)
+    def _set(self, dims: Iterable[_Dim], offset: int, permutation: Shape | None, device: str) -> Mesh:
+        vars(self).update(_dims=tuple(dims), _offset=offset, _permutation=permutation, device=device)
         if len(set(self.names)) < len(self.names):
             raise InvalidError(f"The mesh dimensions {list(self.names)} must have different names.")
         return self
 
-    def _with(self, dims: Iterable[MeshDim], offset: int = 0) -> Mesh:
-        return object.__new__(Mesh)._set(dims, self.offset + offset, self.permutation, self.device)
+    def _with(self, dims: Iterable[_Dim], offset: int = 0) -> Mesh:
+        return object.__new__(Mesh)._set(dims, self._offset + offset, self._permutation, self.device)
 
     @staticmethod
     def parse(text: str) -> Mesh:
@@ -120,11 +120,11 @@ class Mesh:
 
     @cached_property
     def names(self) -> tuple[str, ...]:
-        return tuple(dim.name for dim in self.dims)
+        return tuple(dim.name for dim in self._dims)
 
     @cached_property
     def shape(self) -> Shape:
-        return tuple(prod(dim.shape) for dim in self.dims)
+        return tuple(prod(dim.shape) for dim in self._dims)
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -136,7 +136,7 @@ class Mesh:
 
     @property
     def ndim(self) -> int:
-        return len(self.dims)
+        return len(self._dims)
 
     def index(self, name: str) -> int:
         if name not in self.names:
@@ -146,27 +146,23 @@ class Mesh:
     def coordinates(self) -> Iterator[Shape]:
         return product(*map(range, self.shape))
 
-    def check_coordinate(self, coordinate: Sequence[int]) -> None:
-        if len(coordinate) != self.ndim or not all(0 <= i < n for i, n in zip(coordinate, self.shape, strict=True)):
-            raise InvalidError(f"{tuple(coordinate)} is not a coordinate of the mesh {self}.")
-
     def rank(self, coordinate: Sequence[int]) -> int:
-        self.check_coordinate(coordinate)
-        place = self.offset + sum(crd2idx(i, *dim[1:]) for i, dim in zip(coordinate, self.dims, strict=True))
-        return place if self.permutation is None else self.permutation[place]
+        check_coordinate(self, coordinate)
+        place = self._offset + sum(crd2idx(i, *dim[1:]) for i, dim in zip(coordinate, self._dims, strict=True))
+        return place if self._permutation is None else self._permutation[place]
 
     @cached_property
     def _places(self) -> dict[int, int]:
-        return {rank: place for place, rank in enumerate(self.permutation or ())}
+        return {rank: place for place, rank in enumerate(self._permutation or ())}
 
     def coordinate(self, rank: int) -> Shape | None:
         """Where ``rank`` is; None if it is outside the mesh."""
-        place = (rank if self.permutation is None else self._places.get(rank, -1)) - self.offset
+        place = (rank if self._permutation is None else self._places.get(rank, -1)) - self._offset
         # Largest stride first: in a part of a mesh, a stride need not divide the next larger one.
         digits = {}
-        for stride, size in sorted(((stride, size) for dim in self.dims for size, stride in dim.modes), reverse=True):
+        for stride, size in sorted(((stride, size) for dim in self._dims for size, stride in dim.modes), reverse=True):
             digits[stride], place = idx2crd(place, size, stride), place % stride
-        coordinate = tuple(crd2idx(tuple(digits[stride] for stride in dim.stride), dim.shape) for dim in self.dims)
+        coordinate = tuple(crd2idx(tuple(digits[stride] for stride in dim.stride), dim.shape) for dim in self._dims)
         return coordinate if self.rank(coordinate) == rank else None
 
     def submesh(self, *names: str, rank: int | None = None) -> Mesh:
@@ -175,35 +171,35 @@ class Mesh:
         if coordinate is None:
             raise InvalidError(f"Rank {rank} is not in the mesh {self}.")
         offset = sum(
-            crd2idx(i, *dim[1:]) for i, dim in zip(coordinate, self.dims, strict=True) if dim.name not in names
+            crd2idx(i, *dim[1:]) for i, dim in zip(coordinate, self._dims, strict=True) if dim.name not in names
         )
-        return self._with([self.dims[self.index(name)] for name in names], offset)
+        return self._with([self._dims[self.index(name)] for name in names], offset)
 
     def select(self, name: str, indices: range) -> Mesh:
         """The part of the mesh at some indices of one dimension, such as one pipeline stage."""
         position = self.index(name)
-        _, shape, stride = self.dims[position]
+        _, shape, stride = self._dims[position]
         if not indices or indices.step < 0 or indices[0] < 0 or indices[-1] >= prod(shape):
             raise InvalidError(f"{name} has the indices 0 to {prod(shape) - 1}, so it has no part {list(indices)}.")
         if len(indices) == prod(shape):
             return self
         if len(indices) > 1 and len(shape) > 1:
             raise InvalidError(f"{name} is flattened from dimensions that lie apart. Select one index of it.")
-        part = MeshDim.coalesced(name, [(len(indices), indices.step * stride[0])])
-        return self._with(replaced(self.dims, position, part), crd2idx(indices[0], shape, stride))
+        part = _Dim.coalesced(name, [(len(indices), indices.step * stride[0])])
+        return self._with(replaced(self._dims, position, part), crd2idx(indices[0], shape, stride))
 
     def flatten(self, names: Sequence[str], into: str) -> Mesh:
         """Make one dimension of several, such as dp and cp. It takes the place of the first."""
         if not names:
             raise InvalidError(f"Name the dimensions of the mesh {self} that {into} should be made of.")
-        joined = MeshDim.coalesced(into, [mode for dim in self.submesh(*names).dims for mode in dim.modes])
-        return self._with(joined if dim.name == names[0] else dim for dim in self.dims if dim.name not in names[1:])
+        joined = _Dim.coalesced(into, [mode for dim in self.submesh(*names)._dims for mode in dim.modes])
+        return self._with(joined if dim.name == names[0] else dim for dim in self._dims if dim.name not in names[1:])
 
     def split(self, name: str, into: Mapping[str, int]) -> Mesh:
         """Make several dimensions of one, outermost first."""
         _check_sizes(into)
         position = self.index(name)
-        _, shape, stride = self.dims[position]
+        _, shape, stride = self._dims[position]
         if prod(into.values()) != prod(shape):
             raise InvalidError(f"The sizes {dict(into)} must multiply to the size of {name}, {prod(shape)}.")
         parts = []
@@ -213,19 +209,19 @@ class Mesh:
             except InvalidError:
                 raise InvalidError(f"{name} is made of the sizes {shape}, so {dict(into)} cannot split it.") from None
             modes = [(whole // left, left * step) for whole, left, step in zip(shape, rest, stride, strict=True)]
-            parts.append(MeshDim.coalesced(part, modes))
+            parts.append(_Dim.coalesced(part, modes))
             shape = rest
-        return self._with(replaced(self.dims, position, *parts))
+        return self._with(replaced(self._dims, position, *parts))
 
     def to_json(self) -> dict[str, Any]:
-        dims = [{"name": name, "shape": list(shape), "stride": list(stride)} for name, shape, stride in self.dims]
-        ranks = self.permutation and list(self.permutation)
-        return {"dims": dims, "offset": self.offset, "ranks": ranks, "device": self.device}
+        dims = [{"name": name, "shape": list(shape), "stride": list(stride)} for name, shape, stride in self._dims]
+        ranks = self._permutation and list(self._permutation)
+        return {"dims": dims, "offset": self._offset, "ranks": ranks, "device": self.device}
 
     @staticmethod
     def from_json(document: Mapping[str, Any]) -> Mesh:
         """Raises what ``parsing`` catches, if the document is not one that ``to_json`` gives."""
-        dims = [MeshDim.coalesced(d["name"], zip(d["shape"], d["stride"], strict=True)) for d in document["dims"]]
+        dims = [_Dim.coalesced(d["name"], zip(d["shape"], d["stride"], strict=True)) for d in document["dims"]]
         offset, permutation = document["offset"], None if document["ranks"] is None else tuple(document["ranks"])
         numbers = [offset, *(permutation or ()), *(n for dim in dims for n in (*dim.shape, *dim.stride))]
         if not all(_is_count(number, 0) for number in numbers) or not all(isinstance(dim.name, str) for dim in dims):
@@ -241,6 +237,11 @@ class Mesh:
 
     def __repr__(self) -> str:
         return f"Mesh({self.sizes})"
+
+
+def check_coordinate(mesh: Mesh, coordinate: Sequence[int]) -> None:
+    if len(coordinate) != mesh.ndim or not all(0 <= i < n for i, n in zip(coordinate, mesh.shape, strict=True)):
+        raise InvalidError(f"{tuple(coordinate)} is not a coordinate of the mesh {mesh}.")
 
 
 def _is_count(value: object, least: int) -> bool:

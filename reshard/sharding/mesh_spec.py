@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, pairwise, product
-from math import prod
-from operator import mul
 from typing import Any
 
 from reshard.errors import InvalidError
 from reshard.sharding.box import Shape, replaced
-from reshard.sharding.mesh import Mesh
+from reshard.sharding.mesh import Mesh, check_coordinate
 from reshard.sharding.metadata import ShardMetadata
-from reshard.sharding.placements import Cut, Fused, Placement, Replicate, Shard, StridedShard, parse_placement
+from reshard.sharding.placements import Cut, Fused, Placement, Replicate, parse_placement
 from reshard.sharding.specs import ChunkShardingSpec, ListedShards, ShardingSpec, positive_dim
 from reshard.sharding.tiling import Grid
 
@@ -63,7 +61,7 @@ class MeshShardingSpec(ShardingSpec):
             return None
         if not isinstance(where, Iterable):
             return self.mesh.coordinate(int(where))
-        self.mesh.check_coordinate(coordinate := tuple(where))
+        check_coordinate(self.mesh, coordinate := tuple(where))
         return coordinate
 
     def runs(self, shape: Sequence[int], where: Where) -> list[list[range]]:
@@ -124,59 +122,11 @@ class MeshShardingSpec(ShardingSpec):
         per_dim = zip(shape, self.cuts(shape), strict=True)
         return Grid(tuple(_edges(size, self.mesh.shape, tuple(cuts)) for size, cuts in per_dim))
 
-    def as_fsdp2_cuts(self) -> MeshShardingSpec | None:
-        """What FSDP2 means by a ``StridedShard``: the later mesh dimensions cut first, and it cuts what they leave.
-
-        That differs from what the placement says where a size does not divide (9 rows on dp 4 x tp 2).
-        None if this spec is not of that form.
-        """
-        if not any(isinstance(placement, StridedShard) for placement in self.placements):
-            return None
-        placements = list(self.placements)
-        orders: dict[int, list[int]] = {}
-        for index, placement in reversed(list(enumerate(placements))):
-            if isinstance(placement, Cut):
-                order = orders.setdefault(placement.dim, [])
-                pieces = list(accumulate((self.mesh.shape[i] for i in order), mul, initial=1))
-                factor = placement.split_factor if isinstance(placement, StridedShard) else 1
-                if factor not in pieces:
-                    return None
-                order.insert(pieces.index(factor), index)
-                placements[index] = Shard(placement.dim) if isinstance(placement, StridedShard) else placement
-        return MeshShardingSpec(self.mesh, placements, [self.mesh.names[i] for o in orders.values() for i in o])
-
     def reduced(self) -> MeshShardingSpec:
         """The spec of the value once its partial parts are reduced: they become copies."""
+        if not any(placement.is_partial() for placement in self.placements):
+            return self
         return MeshShardingSpec(self.mesh, [Replicate() if p.is_partial() else p for p in self.placements], self.order)
-
-    def with_positive_dims(self, shape: Sequence[int]) -> MeshShardingSpec:
-        placements = [replace(p, dim=positive_dim(p.dim, shape)) if isinstance(p, Cut) else p for p in self.placements]
-        return MeshShardingSpec(self.mesh, placements, self.order)
-
-    def with_split_factors(self) -> MeshShardingSpec:
-        """The reverse of ``as_fsdp2_cuts``: the order written into the placements, as DTensor needs it."""
-        placements = list(self.placements)
-        order = [self.mesh.index(name) for name in self.order]
-        for position, index in enumerate(order):
-            if isinstance(cut := self.placements[index], Cut):
-                before = [i for i in order[:position] if i > index and self.placements[i].is_shard(cut.dim)]
-                if (factor := prod(self.mesh.shape[i] for i in before)) > 1:
-                    if not isinstance(cut, Shard):
-                        raise InvalidError(f"No split factor can say that {cut} cuts in the order {list(self.order)}.")
-                    placements[index] = StridedShard(cut.dim, factor)
-        return MeshShardingSpec(self.mesh, placements)
-
-    def cuts_like(self, other: MeshShardingSpec, shape: Sequence[int]) -> bool:
-        """Whether another spec on this mesh gives each rank the same elements of a tensor of this shape."""
-        return 0 in shape or all(
-            _same_holdings(length, self.mesh.shape, tuple(mine), tuple(theirs))
-            for length, mine, theirs in zip(shape, self.cuts(shape), other.cuts(shape), strict=True)
-        )
-
-    def readings(self, shape: Sequence[int]) -> list[MeshShardingSpec]:
-        """What a DTensor with these placements may hold: what they say, or what FSDP2 does, where the two differ."""
-        fsdp2 = self.as_fsdp2_cuts()
-        return [self] if fsdp2 is None or self.cuts_like(fsdp2, shape) else [fsdp2, self]
 
     def to_json(self) -> dict[str, Any]:
         placements = [repr(placement) for placement in self.placements]

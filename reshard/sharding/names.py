@@ -1,5 +1,6 @@
 """What tensor names say: glob patterns, and which optimizer state belongs to which parameter."""
 
+import fnmatch
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -14,8 +15,21 @@ from reshard.text import some
 
 @lru_cache(maxsize=1024)
 def glob(pattern: str) -> re.Pattern[str]:
-    """A pattern for ``fullmatch`` in which ``*`` crosses dots and is captured, and all else is literal."""
-    return re.compile("(.*?)".join(map(re.escape, re.split(r"\*+", pattern))), re.DOTALL)
+    """A pattern for ``fullmatch`` in which ``*`` crosses dots, and all else is literal."""
+    return re.compile(fnmatch.translate(re.sub(r"[?\[]", r"[\g<0>]", pattern)))
+
+
+def globbed(pattern: str, names: Collection[str]) -> list[str]:
+    """The names that match. A whole name is only looked up, since a script may give one for each tensor."""
+    if "*" not in pattern:
+        return [pattern] if pattern in names else []
+    return list(filter(glob(pattern).fullmatch, containing(pattern.split("*"), names)))
+
+
+def containing(literals: Iterable[str], names: Iterable[str]) -> list[str]:
+    """The names that have the longest of a pattern's literal parts: a far cheaper test than the pattern itself."""
+    longest = max(literals, key=len)
+    return [name for name in names if longest in name]
 
 
 class OptimizerState(NamedTuple):
@@ -92,12 +106,13 @@ def _parameters(stems: Mapping[str, set[str]], names: list[str]) -> dict[tuple[s
             if (ending := ".".join(parts[skipped:])) in wanted:
                 models[ending].append(name.removesuffix(ending))
 
-    found = {}
+    found, optimizers_words = {}, set[str]().union(*map(_words, stems))
     for optimizer, own in stems.items():
         coverage = Counter(model for stem in own for model in models[stem])
         # With the actor left out, its optimizer must not fall to a critic that has one of its own.
-        others = set[str]().union(*map(_words, stems)) - _words(optimizer)
-        taken = {model for model in coverage if _words(model) & others and not _words(model) & _words(optimizer)}
+        taken = {
+            model for model in coverage if _words(model) & optimizers_words and not _words(model) & _words(optimizer)
+        }
         for stem in own:
             best = _best_models([model for model in models[stem] if model not in taken], optimizer, coverage)
             found[optimizer, stem] = tuple(model + stem for model in best)
@@ -134,11 +149,11 @@ class Leader(NamedTuple):
 def leaders(shapes: Mapping[str, Shape]) -> dict[str, Leader]:
     """The leader of each optimizer state. An absent parameter is taken to be as large as its largest state."""
     states = optimizer_states(shapes)
-    largest: dict[str, Shape] = {}
+    absent: dict[str, list[Shape]] = {}
     for name, state in states.items():
-        largest[state.stem] = max(
-            largest.get(state.stem, ()), shapes[name], key=lambda shape: (len(shape), prod(shape))
-        )
+        if state.parameter is None:
+            absent.setdefault(state.stem, []).append(shapes[name])
+    largest = {stem: max(found, key=lambda shape: (len(shape), prod(shape))) for stem, found in absent.items()}
     return {
         name: Leader(parameter or stem, shapes[name] == (shapes[parameter] if parameter else largest[stem]))
         for name, (_, stem, _, parameter, _) in states.items()

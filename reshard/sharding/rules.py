@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -155,18 +155,20 @@ class Deal:
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
-        return re.compile(rf"(?:^|\.){re.escape(self.name)}\.([0-9]{{1,9}})(?=\.|$)")
+        return re.compile(rf"\.{re.escape(self.name)}\.([0-9]{{1,9}})(?=\.|$)")
 
-    def find(self, name: str) -> re.Match[str] | None:
-        """Group 1 is the module's number."""
-        return self._pattern.search(name)
+    def split(self, name: str) -> tuple[str, int, str] | None:
+        """A name around its module's number: ``model.layers.``, 3 and ``.weight``."""
+        match = self._pattern.search(dotted := f".{name}")
+        return match and (dotted[1 : match.start(1)], int(match[1]), dotted[match.end(1) :])
 
-    def total(self, names: Sequence[str]) -> int:
-        numbers = [int(match[1]) for match in map(self.find, names) if match]
+    def numbers(self, names: Collection[str]) -> dict[str, int]:
+        """The module's number in each name that has one. Refuses if none has."""
+        numbers = {name: parts[1] for name in names if (parts := self.split(name))}
         if not numbers:
             lists = {match[1]: None for name in names for match in re.finditer(r"([^.]+)\.\d+(?=\.)", name)}
             raise InvalidError(f"No name has a number after {self.name!r}.{suggest(self.name, lists)}")
-        return max(numbers) + 1
+        return numbers
 
     def counts_for(self, total: int, mesh: Mesh) -> Shape:
         """How many modules each index of ``over`` holds."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from reshard.sharding.placements import Cut, Fused, Shard
 
 EMBEDDINGS = {"embed_tokens", "tok_embeddings", "wte", "word_embeddings"}
 HEADS = {"lm_head", "output", "output_layer"}
-TOWER = re.compile(r"(?:^|\.)(vis(?:ion|ual)|audio)\w*\.")  # the part of a multimodal model that is not the text model
+_TOWER = re.compile(r"\.(vis(?:ion|ual)|audio)\w*\.")
 
 # Column-parallel layers are cut along their outputs, row-parallel ones along their inputs.
 _QUERY = {"q_proj", "wq", "q_attn", "q_b_proj", "kv_b_proj", "wq_b", "wkv_b"}
@@ -24,8 +24,13 @@ _ROW = {"o_proj", "wo", "down_proj", "w2", "c_proj"}
 _CONV1D = {"c_attn", "q_attn", "c_fc", "c_proj"}  # GPT-2 stores these as (inputs, outputs)
 _MEGATRON = {"linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"}
 
-_SCALE = re.compile(r"(.+?)(?:_scale_inv|_scale)|(.+\.)scale")
 _USUAL_BLOCK = 128
+
+
+def tower_of(name: str) -> str | None:
+    """The part of a multimodal model that a name lies in, unless that is the text model."""
+    match = _TOWER.search(f".{name}")
+    return match and ("audio" if match[1] == "audio" else "vision")
 
 
 class _Heads(NamedTuple):
@@ -39,6 +44,7 @@ class TensorParallel:
     def __init__(self, ranks: int, shapes: Mapping[str, Shape], config: Mapping[str, Any] | None) -> None:
         self._ranks, self._shapes, self._config = ranks, shapes, config or {}
         self.notes: list[str] = []
+        self._stated_blocks = _stated_block_sizes(self._config)
         # nanoGPT and Qwen 1 have GPT-2's names on ordinary linear layers. These two widen their input, and so tell.
         widening = [s for name, s in shapes.items() if name.endswith(("c_attn.weight", "c_fc.weight")) and len(s) == 2]
         self._conv1d = all(shape[0] < shape[1] for shape in widening)
@@ -48,23 +54,19 @@ class TensorParallel:
         if weight := self._scaled_weight(name):
             return self._scale_cut(name, weight)
         shape = self._shapes[name]
-        *path, last = name.split(".")
-        if last in ("weight", "bias"):
-            if not path:
-                return None
-            *path, module = path
-        else:
-            module = last
-        parent = "".join(f"{part}." for part in path)
+        head, _, last = name.rpartition(".")
+        path = head if last in ("weight", "bias") else name  # stacked experts are bare parameters
+        module = path.rpartition(".")[2]
+        parent = path.removesuffix(module)
         if module in _MEGATRON and last in ("weight", "bias"):
             return self._megatron_cut(parent, module, last == "bias", shape)
-        if len(shape) == 3 and "experts" in path[-1:]:
+        if len(shape) == 3 and f".{parent}".endswith(".experts."):
             return self._stacked_cut(parent, module, shape, name.removeprefix(parent + module))
         if (last, len(shape)) not in (("weight", 2), ("bias", 1)) or 0 in shape:
             return None
 
         outputs = 1 if last == "weight" and module in _CONV1D and self._conv1d else 0
-        if module in EMBEDDINGS | HEADS:
+        if module in EMBEDDINGS or module in HEADS:
             return Shard(0)
         if module in _COLUMN or (module == "w2" and f"{parent}c_proj.weight" in self._shapes):  # Qwen 1's gate
             return self._column_cut(name, parent, module, outputs)
@@ -81,7 +83,7 @@ class TensorParallel:
             return _halves(dim, length)
         if module in _FUSED_ATTENTION:
             return self._fused_attention_cut(name, parent, dim)
-        if module in _QUERY | _KEY_VALUE and (heads := self._heads(name)):
+        if (module in _QUERY or module in _KEY_VALUE) and (heads := self._heads(name)):
             return self._head_cut(name, dim, heads, heads.queries if module in _QUERY else heads.keys)
         return Shard(dim)
 
@@ -108,9 +110,8 @@ class TensorParallel:
 
     def _section(self, name: str) -> Mapping[str, Any]:
         """The part of the config that describes this tensor."""
-        tower = TOWER.search(name)
-        key = "text_config" if tower is None else "audio_config" if tower[1] == "audio" else "vision_config"
-        section = self._config.get(key)
+        tower = tower_of(name)
+        section = self._config.get(f"{tower or 'text'}_config")
         return section if isinstance(section, Mapping) else {} if tower else self._config
 
     def _heads(self, name: str) -> _Heads | None:
@@ -158,8 +159,10 @@ class TensorParallel:
 
     def _scaled_weight(self, name: str) -> str | None:
         """The weight whose quantisation scales ``name`` holds, such as ``weight`` for ``weight_scale_inv``."""
-        match = _SCALE.fullmatch(name) if "scale" in name else None
-        weight = match and (match[1] or f"{match[2]}weight")
+        if not name.endswith(("_scale_inv", "_scale", ".scale")):
+            return None
+        stem = name.rpartition("scale")[0]
+        weight = f"{stem}weight" if stem.endswith(".") else stem.removesuffix("_")
         return weight if weight in self._shapes else None
 
     def _scale_cut(self, name: str, weight: str) -> Cut | None:
@@ -167,7 +170,8 @@ class TensorParallel:
         if cut is None or not (len(scales) == len(shape) or scales == shape[: cut.dim + 1]) or scales[cut.dim] <= 1:
             return None
         length, count = shape[cut.dim], scales[cut.dim]
-        block = next((size for size in self._block_sizes(length, count) if ceil_div(length, size) == count), None)
+        sizes = (*self._stated_blocks, _USUAL_BLOCK, *([length // count] if length and length % count == 0 else []))
+        block = next((size for size in sizes if ceil_div(length, size) == count), None)
         if block is None:
             raise InvalidError(
                 f"Cannot tell which elements of {weight!r} {list(shape)} each scale of {name!r} {list(scales)} is for. "
@@ -184,11 +188,11 @@ class TensorParallel:
             )
         return scaled
 
-    def _block_sizes(self, length: int, count: int) -> Sequence[int]:
-        quantization = self._config.get("quantization_config")
-        stated = quantization.get("weight_block_size") if isinstance(quantization, Mapping) else None
-        sizes = [size for size in stated if isinstance(size, int) and size > 0] if isinstance(stated, list) else []
-        return [*sizes, _USUAL_BLOCK, *([length // count] if length % count == 0 else [])]
+
+def _stated_block_sizes(config: Mapping[str, Any]) -> list[int]:
+    quantization = config.get("quantization_config")
+    stated = quantization.get("weight_block_size") if isinstance(quantization, Mapping) else None
+    return [size for size in stated if isinstance(size, int) and size > 0] if isinstance(stated, list) else []
 
 
 @lru_cache(maxsize=256)

@@ -5,50 +5,31 @@ from dataclasses import replace
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.tensor import Tensor
-from reshard.errors import InvalidError, warn
-from reshard.sharding.box import Box, Shape
-from reshard.sharding.layout import Assignment, Layout
+from reshard.errors import warn
+from reshard.pause import without_gc
+from reshard.sharding.assign import Assignment, assign
+from reshard.sharding.box import Box
+from reshard.sharding.layout import LayoutLike as LayoutLike
 from reshard.sharding.layout import MeshLike as MeshLike
-from reshard.sharding.mesh import Mesh
-from reshard.sharding.names import leaders
-from reshard.storage.places import PathLike
-from reshard.text import brief, count, some
+from reshard.sharding.layout import rulebook_of
+from reshard.text import count, some
+from reshard.transforms.padding import unpadded, with_padding_of_parameters
 from reshard.transforms.views import Placed, crop, pad
 
-LayoutLike = Layout | PathLike
 
-
-def as_mesh(mesh: MeshLike) -> Mesh:
-    if isinstance(mesh, Mesh):
-        return mesh
-    return Mesh.parse(mesh) if isinstance(mesh, str) else Mesh(mesh)
-
-
-def as_layout(layout: LayoutLike | None, mesh: MeshLike | None = None) -> Layout:
-    """Without a layout, the default one of the mesh."""
-    mesh = None if mesh is None else as_mesh(mesh)
-    if layout is None:
-        return Layout(mesh, defaults=True)
-    if isinstance(layout, Layout):
-        return layout if mesh is None else layout.on(mesh)
-    if not isinstance(layout, str) and not hasattr(layout, "__fspath__"):
-        raise InvalidError(f"A layout is a reshard.Layout or the path of a file, not {brief(layout)}.")
-    return Layout.load(layout, mesh)
-
-
+@without_gc()
 def place(checkpoint: Checkpoint, mesh: MeshLike | None, layout: LayoutLike | None) -> Checkpoint:
-    layout = as_layout(layout, mesh)
-    if not (layout.rules or layout.deals or layout.defaults):
-        warn(f"{layout.source} has no rules, so all is replicated. For the mesh's default layout, add defaults = true.")
-    if layout.files or any(deal.local for deal in layout.deals):
-        warn(
-            f"{layout.source}: files and local describe a source. A target has its own file names and whole numbering."
-        )
+    book, checkpoint = rulebook_of(layout, mesh), with_padding_of_parameters(checkpoint)
+    if not (book.rules or book.deals or book.defaults):
+        warn(f"{book.source} has no rules, so all is replicated. For the mesh's default layout, add defaults = true.")
+    if book.files or any(deal.local for deal in book.deals):
+        warn(f"{book.source}: files and local describe a source. A target has its own file names and whole numbering.")
     aliases = checkpoint.aliases
-    assigned = layout.assign(
+    assigned = assign(
+        book,
         {name: tensor.shape for name, tensor in checkpoint.tensors.items()},
-        checkpoint.config() if layout.defaults and "tp" in layout.mesh.names else None,
-        unpadded_shapes=_unpadded_shapes(checkpoint.tensors),
+        checkpoint.config() if book.defaults and "tp" in book.mesh.names else None,
+        unpadded_shapes={name: t.unpadded_shape for name, t in checkpoint.tensors.items() if t.unpadded_shape},
         tied={*aliases, *aliases.values()},
     )
 
@@ -68,19 +49,9 @@ def place(checkpoint: Checkpoint, mesh: MeshLike | None, layout: LayoutLike | No
 
 def trim_padding(checkpoint: Checkpoint) -> Checkpoint:
     """Without the padding that a layout once added: for a target that has no shards, and so no use for it."""
-    unpadded = {checkpoint.tensors[name]: shape for name, shape in _unpadded_shapes(checkpoint.tensors).items()}
-    trimmed = checkpoint.map_tensors(lambda _, tensor: crop(tensor, Box.whole(unpadded.get(tensor, tensor.shape))))
+    trimmed = with_padding_of_parameters(checkpoint).map_tensors(lambda _, tensor: unpadded(tensor))
     _warn_of_trimmed(checkpoint.tensors, trimmed.tensors)
     return trimmed
-
-
-def _unpadded_shapes(tensors: Mapping[str, Tensor]) -> dict[str, Shape]:
-    """Optimizer state is padded like its parameter."""
-    shapes = {name: tensor.unpadded_shape for name, tensor in tensors.items() if tensor.unpadded_shape is not None}
-    for name, leader in leaders({name: tensor.shape for name, tensor in tensors.items()} if shapes else {}).items():
-        if leader.same_shape and leader.name in shapes:
-            shapes.setdefault(name, shapes[leader.name])
-    return shapes
 
 
 def _placed(tensor: Tensor, assignment: Assignment) -> Tensor:

@@ -6,7 +6,7 @@ from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.pieces import Data, Mapped, Piece, Reduced, Replicas
 from reshard.errors import ReshardError, warn
 from reshard.sharding.box import Box
-from reshard.sharding.names import glob
+from reshard.sharding.names import globbed
 from reshard.text import count, some, suggest
 from reshard.transforms.views import SameShape
 
@@ -14,8 +14,9 @@ from reshard.transforms.views import SameShape
 def matching(patterns: Sequence[str], names: Sequence[str], option: str) -> set[str]:
     """The names that match any pattern. A pattern that matches none is a mistake."""
     matched: set[str] = set()
+    known = set(names)
     for pattern in patterns:
-        found = list(filter(glob(pattern).fullmatch, names))
+        found = globbed(pattern, known)
         if not found:
             raise ReshardError(f"{option} {pattern!r} matches nothing.{suggest(pattern, names)}")
         matched.update(found)

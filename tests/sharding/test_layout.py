@@ -296,6 +296,20 @@ def test_state_is_trimmed_like_its_parameter(tmp_path):
         assert_same_tensors(OpenCheckpoint(trim_padding(checkpoint)), VOCABULARY)
 
 
+def test_the_rank_order_of_a_mesh_is_kept_or_refused(tmp_path):
+    backwards, model = reshard.Mesh({"tp": 2}, ranks=[1, 0]), numbered_model({"w": (2, 1)})
+    layout = reshard.Layout(backwards, [cut("w")])
+    reshard.convert(save_model(tmp_path / "in", model), tmp_path / "out", to="ranks", layout=layout, mesh="tp=2")
+    assert [rank["w"].item() for rank in load_ranks(tmp_path / "out")] == model["w"].flatten().tolist()[::-1]
+    with pytest.raises(ReshardError, match="given twice and differs"):
+        reshard.Layout(backwards, [cut("w")], device="cuda")
+
+
+def test_a_keyword_cannot_replace_the_rules():
+    with pytest.raises(ReshardError, match=r"no keyword 'rule'. Did you mean 'rules'"):
+        reshard.Layout("tp=2", [cut("w")], rule=[cut("v")])
+
+
 def test_tied_names_follow_the_one_that_has_a_rule(tmp_path):
     weight = torch.ones(4, 4)
     torch.save({"embed": weight, "head": weight}, tmp_path / "in.pt")

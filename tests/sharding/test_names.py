@@ -1,6 +1,6 @@
 import pytest
 
-from reshard.sharding.names import glob, optimizer_states
+from reshard.sharding.names import glob, globbed, optimizer_states
 
 
 @pytest.mark.parametrize(
@@ -17,6 +17,7 @@ from reshard.sharding.names import glob, optimizer_states
 )
 def test_only_the_star_is_special(pattern, name, matches):
     assert bool(glob(pattern).fullmatch(name)) == matches
+    assert globbed(pattern, {name}) == [name] * matches
 
 
 @pytest.mark.parametrize(
