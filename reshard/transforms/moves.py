@@ -10,16 +10,18 @@
 
 from __future__ import annotations
 
+import operator
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from itertools import chain
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.objects import same_value
-from reshard.checkpoint.paths import renamed_path
+from reshard.checkpoint.paths import EntryPath, renamed_path
 from reshard.checkpoint.tensor import Tensor
 from reshard.errors import InvalidError, ReshardError
 from reshard.sharding.names import OptimizerState, optimizer_states
@@ -93,14 +95,14 @@ def agreed(tensors: Sequence[Tensor], names: Sequence[str], advice: str) -> Tens
 
 def with_followers(checkpoint: Checkpoint, moves: Sequence[Move], states: Mapping[str, OptimizerState]) -> list[Move]:
     """The moves, and those that they imply for each of ``states`` that has no move of its own."""
-    moved = {name: move for move in moves for name in move.sources}
+    moved = _by_source(moves)
     owned: dict[str | None, dict[tuple[str, str], str]] = {}
     for name, state in states.items():
         if name not in moved:
             owned.setdefault(parameter_to_follow(state, moved), {})[state.prefix, state.suffix] = name
 
     implied = []
-    for move in moves:
+    for move in moves if owned else ():
         for kind in dict.fromkeys(kind for source in move.sources for kind in owned.get(source, ())):
             holders = [source for source in move.sources if kind in owned.get(source, ())]
             names = tuple(owned[holder][kind] for holder in holders)
@@ -138,81 +140,126 @@ def _copies(tensor: Tensor, number: int) -> list[Tensor]:
 
 
 def apply_moves(checkpoint: Checkpoint, moves: Sequence[Move]) -> Checkpoint:
-    """Make all the moves at once. Targets take the place of their first source; two with one name are refused."""
+    """Make all the moves at once. Targets take the place of their first source."""
     if not moves:
         return checkpoint
-    moves_by_source = {name: move for move in moves for name in move.sources}
-    made_from: dict[str, tuple[str, ...]] = {}
-    results: dict[tuple[Change, tuple[Tensor, ...]], Sequence[Tensor]] = {}  # so that tied tensors stay tied
+    moves_by_source = _by_source(moves)
+    _check_targets(moves, set(checkpoint.names).difference(moves_by_source))
+    change = cache(operator.call)  # so that tied tensors stay tied
 
-    def changed(move: Move, entries: Mapping[str, Any]) -> Sequence[Any]:
-        sources = tuple(entries[name] for name in move.sources)
-        if move.change is None:
-            if not all(same_value(sources[0](), other()) for other in sources[1:]):
-                raise ReshardError(
-                    f"{some(map(repr, move.sources), 3)} differ, but their parameters are joined. "
-                    "Leave the optimizer out with --exclude."
-                )
-            return [sources[0]] * len(move.targets)
-        if (move.change, sources) not in results:
-            try:
-                results[move.change, sources] = move.change(sources)
-            except InvalidError as error:
-                raise InvalidError(f"{some(map(repr, move.sources), 3)}: {error}") from None
-        return results[move.change, sources]
+    def moved(entries: Mapping[str, Any]) -> dict[str, Any]:
+        result = {}
+        for name, entry in entries.items():
+            if (move := moves_by_source.get(name)) is None:
+                result[name] = entry
+            elif name == move.sources[0]:
+                sources = tuple(map(entries.__getitem__, move.sources))
+                try:
+                    made = change(move.change, sources) if move.change else _unchanged(move, sources)
+                except InvalidError as error:
+                    raise InvalidError(f"{some(map(repr, move.sources), 3)}: {error}") from None
+                result.update(zip(move.targets, made, strict=True))
+        return result
 
-    def moved(entries: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-        for name in entries:
-            move = moves_by_source.get(name) or Move((name,), (name,))
-            if name == move.sources[0]:
-                for target, entry in zip(move.targets, changed(move, entries), strict=True):
-                    _claim(made_from, target, move.sources)
-                    yield target, entry
-
-    tensors, objects, damage = (dict(moved(e)) for e in (checkpoint.tensors, checkpoint.objects, checkpoint.damage))
+    tensors, objects, damage = moved(checkpoint.tensors), moved(checkpoint.objects), moved(checkpoint.damage)
     if any(move.sources != move.targets for move in moves):
-        for name in filter(_PARAMETER_LIST.fullmatch, objects):
-            objects[name] = partial(_relisted, name, objects[name], checkpoint, moves_by_source)
-
-    paths, origins = {}, {}
-    for name, sources in made_from.items():
-        if path := checkpoint.paths.get(sources[0]):
-            paths[name] = path if name == sources[0] else renamed_path(path, name)
-        if (origin := tuple(dict.fromkeys(o for source in sources for o in checkpoint.origin(source)))) != (name,):
-            origins[name] = origin
+        objects |= _relisted(objects, checkpoint, moves_by_source)
+    paths, origins = _traced(checkpoint, moves, moves_by_source)
     return replace(checkpoint, tensors=tensors, objects=objects, damage=damage, paths=paths, origins=origins)
 
 
-def _claim(made_from: dict[str, tuple[str, ...]], target: str, sources: tuple[str, ...]) -> None:
-    if not target:
-        raise ReshardError(f"{sources[0]!r} would be left with no name. Give it one.")
-    if target in made_from:
+def _by_source(moves: Iterable[Move]) -> dict[str, Move]:
+    found: dict[str, Move] = {}
+    for move in moves:
+        for name in move.sources:
+            if (other := found.setdefault(name, move)) is not move:
+                raise ReshardError(
+                    f"{name!r} would go into both {some(map(repr, other.targets), 3)} and "
+                    f"{some(map(repr, move.targets), 3)}. Use patterns that take it once."
+                )
+    return found
+
+
+def _check_targets(moves: Iterable[Move], staying: Collection[str]) -> None:
+    made_from: dict[str, str] = {}
+    for (source, *_), targets, _ in moves:
+        for target in targets:
+            if not target:
+                raise ReshardError(f"{source!r} would be left with no name. Give it one.")
+            if target in made_from or target in staying:
+                first, second = (source, target) if target in staying else (made_from[target], source)
+                raise ReshardError(
+                    f"{first!r} and {second!r} would both be called {target!r}. "
+                    "Give them different names, or leave one out."
+                )
+            made_from[target] = source
+
+
+def _unchanged(move: Move, sources: Sequence[Any]) -> list[Any]:
+    """Only object entries come several at a time: the step counts or settings of parameters that are joined."""
+    if len(sources) > 1 and not all(same_value(sources[0](), other()) for other in sources[1:]):
         raise ReshardError(
-            f"{made_from[target][0]!r} and {sources[0]!r} would both be called {target!r}. "
-            "Give them different names, or leave one out."
+            f"{some(map(repr, move.sources), 3)} differ, but their parameters are joined. "
+            "Leave the optimizer out with --exclude."
         )
-    made_from[target] = sources
+    return [sources[0]] * len(move.targets)
+
+
+def _traced(
+    checkpoint: Checkpoint, moves: Iterable[Move], moved: Collection[str]
+) -> tuple[dict[str, EntryPath], dict[str, tuple[str, ...]]]:
+    """The nested paths, and the stored names, of the entries after the moves."""
+    paths = {name: path for name, path in checkpoint.paths.items() if name not in moved}
+    origins = {name: origin for name, origin in checkpoint.origins.items() if name not in moved}
+    for sources, targets, _ in moves:
+        path = checkpoint.paths.get(sources[0])
+        origin = tuple(dict.fromkeys(chain.from_iterable(map(checkpoint.origin, sources))))
+        for target in targets:
+            if path:
+                paths[target] = path if target == sources[0] else renamed_path(path, target)
+            if origin != (target,):
+                origins[target] = origin
+    return paths, origins
 
 
 def _relisted(
-    name: str, read: Callable[[], object], checkpoint: Checkpoint, moves_by_source: Mapping[str, Move]
-) -> object:
-    """A parameter group's list of names, after the moves."""
-    stems = read()
-    if not isinstance(stems, list) or not all(isinstance(stem, str) for stem in stems):
-        return stems
-    owners = _parameters_of(((name, stem) for stem in stems), checkpoint)
-    parameters = {stem: parameter_to_follow(owner, moves_by_source) for stem, owner in zip(stems, owners, strict=True)}
-    members = set(parameters.values())
+    objects: Mapping[str, Callable[[], object]], checkpoint: Checkpoint, moves_by_source: Mapping[str, Move]
+) -> dict[str, Callable[[], object]]:
+    """Each parameter group's list of names, after the moves. ``checkpoint`` is the one before them."""
+    lists = {name: read for name, read in objects.items() if _PARAMETER_LIST.fullmatch(name)}
+
+    @cache
+    def owners() -> dict[tuple[str, str], OptimizerState]:
+        """For all groups at once: it takes a pass over all names, and there may be a group for each parameter."""
+        listed = [(name, stem) for name, read in lists.items() if _lists_names(stems := read()) for stem in stems]
+        return dict(zip(listed, _parameters_of(listed, checkpoint), strict=True))
+
+    def relist(name: str) -> object:
+        if not _lists_names(stems := lists[name]()):
+            return stems
+        parameters = {stem: parameter_to_follow(owners()[name, stem], moves_by_source) for stem in stems}
+        return _new_stems(parameters, moves_by_source)
+
+    return {name: partial(relist, name) for name in lists}
+
+
+def _lists_names(value: object) -> TypeGuard[list[str]]:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+def _new_stems(parameters: Mapping[str, str | None], moves_by_source: Mapping[str, Move]) -> list[str]:
+    """What one group lists after the moves. ``parameters`` has what each name in it stands for."""
+    members, done = set(parameters.values()), set[str | None]()
     listed = []
     for stem, parameter in parameters.items():
         if parameter is None or (move := moves_by_source.get(parameter)) is None:
             listed.append(stem)
-            continue
-        if not members.issuperset(move.sources) and move.targets[0] not in move.sources:
-            raise ReshardError(
-                f"{move.targets[0]!r} is made of parameters that are not all in one of the optimizer's groups. "
-                "Leave the optimizer out with --exclude."
-            )
-        listed += [new_stem(stem, parameter, target) for target in move.targets]
+        elif parameter not in done:
+            if not members.issuperset(move.sources) and move.targets[0] not in move.sources:
+                raise ReshardError(
+                    f"{move.targets[0]!r} is made of parameters that are not all in one of the optimizer's groups. "
+                    "Leave the optimizer out with --exclude."
+                )
+            done.update(move.sources)
+            listed += [new_stem(stem, parameter, target) for target in move.targets]
     return list(dict.fromkeys(listed))

@@ -1,9 +1,10 @@
 """Name patterns whose captures fill other patterns."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from reshard.errors import InvalidError
+from reshard.sharding.names import containing
 
 Captures = Mapping[str, str]
 
@@ -33,17 +34,24 @@ class Pattern:
                 self._holes.append("{" + ",".join(sorted(words)) + "}")
                 groups.append(f"({'|'.join(words)})" if len(words) > 1 else "([0-9]{1,18})")
         self.holes = frozenset(self._holes)
-        self._regex = re.compile(_woven([re.escape(literal) for literal in self._literals], groups), re.DOTALL)
+        woven = zip(map(re.escape, self._literals), [*groups, ""], strict=True)
+        self._regex = re.compile("".join(literal + group for literal, group in woven), re.DOTALL)
+        self._template = "%s".join(literal.replace("%", "%%") for literal in self._literals)
 
     def match(self, name: str) -> Captures | None:
         if (match := self._regex.fullmatch(name)) is None:
             return None
-        found = list(zip(self._holes, match.groups(), strict=True))
-        captures = dict(found)
-        return captures if all(captures[hole] == text for hole, text in found) else None
+        captures = dict(zip(self._holes, texts := match.groups(), strict=True))
+        if len(captures) < len(texts) and texts != tuple(map(captures.get, self._holes)):
+            return None  # a hole that occurs twice stands for one text
+        return captures
+
+    def matches(self, names: Iterable[str]) -> dict[str, Captures]:
+        candidates = containing(self._literals, names)
+        return {name: captures for name in candidates if (captures := self.match(name)) is not None}
 
     def fill(self, captures: Captures) -> str:
-        return _woven(self._literals, [captures[hole] for hole in self._holes])
+        return self._template % tuple(map(captures.__getitem__, self._holes))
 
     def check_fills(self, other: "Pattern") -> None:
         """Refuse a pattern that this one's captures cannot fill, or could in several ways."""
@@ -57,7 +65,3 @@ class Pattern:
 
     def __str__(self) -> str:
         return repr(self.text)
-
-
-def _woven(literals: list[str], fillers: list[str]) -> str:
-    return "".join(literal + filler for literal, filler in zip(literals, [*fillers, ""], strict=True))

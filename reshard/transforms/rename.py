@@ -1,34 +1,54 @@
 """``--rename OLD=NEW``."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.errors import InvalidError, ReshardError
-from reshard.text import suggest
+from reshard.pause import without_gc
+from reshard.sharding.names import OptimizerState
+from reshard.text import brief, suggest
 from reshard.transforms.moves import Move, apply_moves, followers, new_stem, parameter_to_follow
 from reshard.transforms.patterns import Pattern
 
 Renames = str | Sequence[str] | Mapping[str, str]
 
 
+@without_gc()
 def rename(checkpoint: Checkpoint, rules: Renames) -> Checkpoint:
     """Apply the rules one after another. A rule that matches nothing is a mistake."""
-    for old, new in _pairs(rules):
-        new_names = _new_names(checkpoint.names, old, new)
-        if not new_names:
-            raise ReshardError(
-                f"--rename {old!r} matches nothing: without a *, it must be whole parts of a name, between dots."
-                f"{suggest(old, checkpoint.names)}"
-            )
-        new_names |= _followed(checkpoint, new_names)
+    pending = deque(_pairs(rules))
+    while pending:
+        states = followers(checkpoint)
+        new_names = _whole_names(pending, set(checkpoint.names), states) or _new_names(
+            checkpoint.names, *pending.popleft()
+        )
+        new_names |= _followed(states, new_names)
         checkpoint = apply_moves(checkpoint, [Move((name,), (target,)) for name, target in new_names.items()])
     return checkpoint
 
 
+def _whole_names(pending: deque[tuple[str, str]], names: set[str], states: Collection[str]) -> dict[str, str]:
+    """Take the next rules that each give one entry an unused name. A script may have one for every tensor.
+
+    They cannot see each other's results, so making them at once is the same as making them in turn.
+    """
+    new_names: dict[str, str] = {}
+    while pending:
+        old, new = pending[0]
+        if old not in names or old in new_names or old in states or new in names:
+            break
+        new_names[old] = pending.popleft()[1]
+    return new_names
+
+
 def _pairs(rules: Renames) -> Iterator[tuple[str, str]]:
     if isinstance(rules, Mapping):
-        yield from rules.items()
+        for old, new in rules.items():
+            if not (isinstance(old, str) and isinstance(new, str) and old):
+                raise InvalidError(f"rename maps {brief(old)} to {brief(new)}. Give a name or pattern on each side.")
+            yield old, new
         return
     for rule in [rules] if isinstance(rules, str) else rules:
         sides = [side.strip() for side in str(rule).split("=")]
@@ -41,10 +61,19 @@ def _new_names(names: Sequence[str], old: str, new: str) -> dict[str, str]:
     """``old`` is the first of these that applies: a whole name, a pattern, a prefix with its dot, or parts of names."""
     if old in names:
         return {old: new}
+    if not (new_names := _matched(names, old, new)):
+        raise ReshardError(
+            f"--rename {old!r} matches nothing: without a *, it must be whole parts of a name, between dots."
+            f"{suggest(old, names)}"
+        )
+    return new_names
+
+
+def _matched(names: Sequence[str], old: str, new: str) -> dict[str, str]:
     source, target = Pattern(old), Pattern(new)
     source.check_fills(target)
     if source.holes:
-        return {name: target.fill(found) for name in names if (found := source.match(name)) is not None}
+        return {name: target.fill(found) for name, found in source.matches(names).items()}
 
     old_parts, new_parts = old.strip("."), new.strip(".")
     only_prefix = old.endswith(".") and any(name.startswith(old) for name in names)
@@ -54,11 +83,11 @@ def _new_names(names: Sequence[str], old: str, new: str) -> dict[str, str]:
     return {name: parts.sub(lambda _: replacement, f".{name}")[1:] for name in names if parts.search(f".{name}")}
 
 
-def _followed(checkpoint: Checkpoint, new_names: Mapping[str, str]) -> dict[str, str]:
+def _followed(states: Mapping[str, OptimizerState], new_names: Mapping[str, str]) -> dict[str, str]:
     """New names for the state of renamed parameters. The rule itself may still rename the optimizer."""
     followed = {}
     moves = {name: Move((name,), (target,)) for name, target in new_names.items()}
-    for name, state in followers(checkpoint).items():
+    for name, state in states.items():
         prefix, stem, suffix, parameter = state.prefix, state.stem, state.suffix, parameter_to_follow(state, moves)
         if parameter is not None and parameter in new_names:
             ending = f"{prefix.split('.')[-2]}.{stem}{suffix}"  # from "state." on

@@ -157,6 +157,39 @@ def test_tensors_that_differ_are_not_tied(saved, tmp_path):
     assert not (tmp_path / "out.zarr").exists()
 
 
+@pytest.mark.parametrize("owner", ["w.0", "shared"])
+def test_each_of_several_copies_is_compared_before_it_is_tied(owner, saved):
+    recipe, same = Recipe([{"tie": "w.{i}", "owner": owner}]), {f"w.{i}": W.clone() for i in range(4)}
+    assert_same_tensors(reshard.open(saved(same), recipe=recipe), {owner: W})
+    for name in same:
+        with pytest.raises(ReshardError, match=f"differs at .*{name}"):
+            reshard.open(saved(same | {name: V}), recipe=recipe)[owner][...]
+
+
+def test_a_tensor_cannot_go_into_two_others(saved):
+    recipe = Recipe([{"fuse": ["{i}.{j}", "{j}.{i}"], "into": "both.{i}.{j}"}])
+    with pytest.raises(ReshardError, match=r"would go into both 'both.0.1' and 'both.1.0'"):
+        reshard.open(saved({"0.1": W, "1.0": V}), recipe=recipe)
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case not in ("rename", "cast", "tie", "untie", "stack scalars")]
+)
+def test_a_change_of_shape_leaves_out_the_padding_of_a_layout(case, saved, tmp_path):
+    step, before, after = CASES[case]
+    ndim = next(iter(before.values())).ndim
+    layout = reshard.Layout("tp=1", [{"match": "*", "placements": {}, "pad": [7] * ndim}])
+    reshard.convert(saved(before), tmp_path / "padded.zarr", layout=layout)
+    assert_same_tensors(reshard.open(tmp_path / "padded.zarr", recipe=Recipe([step]), config={"n": 4}), after)
+
+
+def test_a_size_taken_from_a_tensor_leaves_out_its_padding(saved, tmp_path):
+    layout = reshard.Layout("tp=5", [{"match": "w", "placements": {"tp": "Shard(0)"}, "pad": True}])
+    reshard.convert(saved({"w": W}), tmp_path / "padded.zarr", layout=layout)
+    recipe = Recipe([{"trim": "w", "length": "shape('w')[0] - 4"}])
+    assert_same_tensors(reshard.open(tmp_path / "padded.zarr", recipe=recipe), {"w": W[:8]})
+
+
 class Apart(torch.nn.Module):
     def __init__(self):
         super().__init__()

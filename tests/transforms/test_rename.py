@@ -1,10 +1,13 @@
 """--rename, and how the optimizer's state follows."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from safetensors.torch import save_file
 
 import reshard
+from reshard.transforms import moves
 from tests.support.corpus import checkpoint_of, expected_tensors
 from tests.support.tensors import assert_same_tensors
 
@@ -32,6 +35,8 @@ def source(tmp_path):
         ("model.layers.{n}.wq.*=q.*.{n}", {2: "q.weight.10"}),
         (["wq=q", "*.q.weight=*.q"], {2: "model.layers.10.q"}),
         ({"norm.weight": "a=b"}, {3: "a=b"}),
+        ("*.wq.*=*%s*", {2: "model.layers.10%sweight"}),
+        ({NAMES[3]: "a", NAMES[0]: "b", "a": "c", NAMES[1]: NAMES[3]}, {3: "c", 0: "b", 1: NAMES[3]}),
     ],
 )
 def test_rules(rules, changed, source):
@@ -51,6 +56,9 @@ def test_rules(rules, changed, source):
         ("model.*=x", "would both be called 'x'"),
         ("model.model.=", "would both be called 'norm.weight'"),
         ("norm.weight=", "no name"),
+        ({"wq": None}, "maps 'wq' to None"),
+        ({NAMES[0]: "x", NAMES[1]: "x"}, "would both be called 'x'"),
+        ({NAMES[0]: NAMES[1], NAMES[1]: "x"}, "would both be called"),
     ],
 )
 def test_mistakes_are_refused(rule, message, source, tmp_path):
@@ -84,6 +92,21 @@ def test_the_optimizer_knows_a_parameter_without_the_models_key(rule, moment, st
     renamed = reshard.open(checkpoint_of("dcp-fsdp2"), rename=rule)
     assert torch.equal(renamed[moment][...], expected_tensors("dcp-fsdp2")["optimizer.state.embed.weight.exp_avg"])
     assert renamed.objects[f"{moment.split('.state.')[0]}.param_groups.0.params"][0] == stem
+
+
+def test_a_rule_and_a_group_for_each_parameter_take_few_passes_over_the_names(tmp_path, monkeypatch):
+    names = [f"w{i}" for i in range(50)]
+    optimizer = {
+        "state": {n: {"exp_avg": torch.ones(1)} for n in names},
+        "param_groups": [{"params": [n]} for n in names],
+    }
+    torch.save({"model": {name: torch.ones(1) for name in names}, "optimizer": optimizer}, tmp_path / "a.pt")
+    monkeypatch.setattr(moves, "optimizer_states", passes := Mock(wraps=moves.optimizer_states))
+    renamed = reshard.open(tmp_path / "a.pt", rename={f"model.{name}": f"model.new_{name}" for name in names})
+    for number, name in enumerate(names):
+        assert f"optimizer.state.new_{name}.exp_avg" in renamed
+        assert renamed.objects[f"optimizer.param_groups.{number}.params"] == [f"new_{name}"]
+    assert passes.call_count == 2
 
 
 def test_shards_and_ties_survive():

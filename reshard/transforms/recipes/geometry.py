@@ -6,15 +6,10 @@ from math import prod
 
 from reshard.checkpoint.tensor import Tensor
 from reshard.errors import InvalidError
-from reshard.sharding.box import Box, Shape, replaced
+from reshard.sharding.box import Shape, replaced
 from reshard.sharding.specs import positive_dim
 from reshard.transforms.reshape import reshape
-from reshard.transforms.views import concat, crop, narrow, pad, permute
-
-
-def unpadded(tensor: Tensor) -> Tensor:
-    """Without the padding that a layout has added, which no recipe knows of."""
-    return tensor if tensor.unpadded_shape is None else crop(tensor, Box.whole(tensor.unpadded_shape))
+from reshard.transforms.views import concat, narrow, pad, permute
 
 
 def check_length(tensor: Tensor, dim: int, length: int, why: str) -> None:
@@ -34,6 +29,10 @@ def split(tensor: Tensor, dim: int, sizes: Sequence[int], groups: int = 1) -> li
     q q k v | q q k v   ->   q q q q,   k k,   v v
     """
     check_length(tensor, dim, sum(sizes), " + ".join(map(str, sizes)))
+    if groups == 1:
+        return [
+            narrow(tensor, dim, start, size) for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)
+        ]
     if any(size % groups for size in sizes):
         raise InvalidError(f"The sizes {list(sizes)} do not each divide into {groups} groups.")
     grouped, shares = _in_groups(tensor, dim, groups), [size // groups for size in sizes]

@@ -15,26 +15,18 @@ import msgspec
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.documents import read_document
 from reshard.errors import InvalidError, ReshardError, warn
+from reshard.pause import without_gc
 from reshard.storage.places import PathLike, local_path
 from reshard.text import brief, count, some, suggest
+from reshard.transforms.padding import with_padding_of_parameters
 from reshard.transforms.recipes.expressions import parse
 from reshard.transforms.recipes.run import Run
 from reshard.transforms.recipes.scope import Configs, Scope
-from reshard.transforms.recipes.step import Check, Drop, Keep, Rename, Require, Select, Step, Write
-from reshard.transforms.recipes.tensor_steps import (
-    Cast,
-    Fuse,
-    Pad,
-    Reshape,
-    Rotary,
-    Split,
-    Stack,
-    Tie,
-    Transpose,
-    Trim,
-    Unstack,
-    Untie,
-)
+from reshard.transforms.recipes.steps.base import Step
+from reshard.transforms.recipes.steps.checks import Check, Require, Write
+from reshard.transforms.recipes.steps.each import Cast, Pad, Reshape, Rotary, Transpose, Trim
+from reshard.transforms.recipes.steps.joining import Fuse, Split, Stack, Unstack
+from reshard.transforms.recipes.steps.naming import Drop, Keep, Rename, Select, Tie, Untie
 
 _BUILT_IN = Path(__file__).parent / "builtin"
 _REVERSE = ":reverse"
@@ -54,7 +46,7 @@ class _File(msgspec.Struct):
     extends: str | None = None
 
 
-class _Placed(NamedTuple):
+class _Located(NamedTuple):
     """A step, and where to look for it."""
 
     place: str
@@ -86,7 +78,7 @@ class Recipe:
         for number, table in enumerate(steps, 1):
             with _blaming(f"{name}, step {number}"):
                 step = _parse_step(table, optional)
-            self._steps.append(_Placed(f"{name}, step {number} ({step.verb})", step))
+            self._steps.append(_Located(f"{name}, step {number} ({step.verb})", step))
         if extends is not None:
             base = extends if isinstance(extends, Recipe) else Recipe.load(extends)
             if base._reverse:
@@ -108,14 +100,14 @@ class Recipe:
         other._in_order()
         return other
 
-    def _in_order(self) -> list[_Placed]:
+    def _in_order(self) -> list[_Located]:
         if not self._reverse:
-            return [placed for placed in self._steps if placed.step.only != "reverse"]
+            return [located for located in self._steps if located.step.only != "reverse"]
         steps = []
         for place, step in self._steps[::-1]:
             if step.only != "forward":
                 with _blaming(place):
-                    steps.append(_Placed(f"{place} in reverse", step if step.only else step.inverse()))
+                    steps.append(_Located(f"{place} in reverse", step if step.only else step.inverse()))
         return steps
 
     @property
@@ -126,23 +118,25 @@ class Recipe:
         return f"<{self._title}: {count(len(self._steps), 'step')}>"
 
 
+@without_gc()
 def run_recipe(recipe: Recipe, checkpoint: Checkpoint, configs: Configs) -> Checkpoint:
     """In either direction, what a recipe requires is checked first, and what it writes is worked out last."""
+    checkpoint = with_padding_of_parameters(checkpoint)
     run = Run(checkpoint, Scope(recipe._values, configs, checkpoint, reverse=recipe._reverse))
     steps = recipe._in_order()
     as_written = steps[::-1] if recipe._reverse else steps
-    _apply((placed for placed in as_written if isinstance(placed.step, Require)), run)
-    _apply((placed for placed in steps if not isinstance(placed.step, Require | Write)), run)
+    _apply((located for located in as_written if isinstance(located.step, Require)), run)
+    _apply((located for located in steps if not isinstance(located.step, Require | Write)), run)
     with _blaming(recipe._title):
         run.check_complete()
-    _apply((placed for placed in as_written if isinstance(placed.step, Write)), run)
+    _apply((located for located in as_written if isinstance(located.step, Write)), run)
     if run.scope.assumed:
         assumed = ", ".join(f"{key} = {brief(value)}" for key, value in run.scope.assumed.items())
         warn(f"No config has these values, so the recipe assumed {assumed}. To set them, use --config.")
     return replace(run.checkpoint, origins={name: run.checkpoint.origin(name) for name in run.checkpoint.tensors})
 
 
-def _apply(steps: Iterable[_Placed], run: Run) -> None:
+def _apply(steps: Iterable[_Located], run: Run) -> None:
     for place, step in steps:
         with _blaming(place):
             try:

@@ -1,14 +1,16 @@
 """The state of a recipe while its steps are applied."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.tensor import Tensor
 from reshard.errors import ReshardError
 from reshard.sharding.names import OptimizerState, optimizer_states
 from reshard.text import count, some, suggest
-from reshard.transforms.moves import Move, apply_moves, followers, with_followers
+from reshard.transforms.moves import Change, Move, apply_moves, followers, with_followers
+from reshard.transforms.padding import unpadded
 from reshard.transforms.patterns import Captures, Pattern
 from reshard.transforms.recipes.scope import Scope
 
@@ -36,7 +38,7 @@ class Run:
         return [name for name in names if name not in following]
 
     def matches(self, pattern: Pattern, names: Sequence[str]) -> dict[str, Captures]:
-        found = {name: captures for name in names if (captures := pattern.match(name)) is not None}
+        found = pattern.matches(names)
         if not found and not self.optional:
             raise ReshardError(
                 f"{pattern} matches nothing. Correct it, or mark the step optional.{suggest(pattern.text, names)}"
@@ -46,6 +48,14 @@ class Run:
     def account_for(self, names: Iterable[str]) -> None:
         if not self.intermediate:
             self.accounted.update(names)
+
+    def reshape(self, targets: Mapping[tuple[str, ...], tuple[str, ...]], change: Change) -> None:
+        """Change each group of sources into its targets, without a layout's padding, of which no recipe knows."""
+
+        def change_unpadded(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+            return change([unpadded(tensor) for tensor in tensors])
+
+        self.move([Move(sources, made, change_unpadded) for sources, made in targets.items()])
 
     def move(self, moves: Sequence[Move], *, follow: bool = True) -> None:
         if not moves:

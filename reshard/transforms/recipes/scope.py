@@ -1,6 +1,7 @@
 """What the names in a recipe's expressions stand for."""
 
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
 from reshard.checkpoint.checkpoint import CONFIG, Checkpoint
@@ -8,6 +9,7 @@ from reshard.checkpoint.tensor import Tensor
 from reshard.errors import InvalidError, ReshardError
 from reshard.sharding.box import ceil_div
 from reshard.text import brief, suggest
+from reshard.transforms.padding import unpadded
 from reshard.transforms.patterns import Pattern
 from reshard.transforms.recipes.expressions import Interpreter, Lazy
 
@@ -35,15 +37,17 @@ class Scope:
             "numbers": self._numbers,
             "round_up": lambda number, multiple: ceil_div(number, multiple) * multiple,
         }
-        self._interpreter = Interpreter(self._look_up, functions)
+        self._evaluate = cache(Interpreter(self._look_up, functions).evaluate)  # a step asks again for each tensor
 
     def value(self, form: Any) -> Any:
         """Strings are expressions, also inside lists and tables. A table leaves out what comes to None."""
+        if isinstance(form, str):
+            return self._evaluate(form)
         if isinstance(form, Mapping):
             return {key: value for key, inner in form.items() if (value := self.value(inner)) is not None}
         if isinstance(form, list | tuple):
             return [self.value(inner) for inner in form]
-        return self._interpreter.evaluate(form) if isinstance(form, str) else form
+        return form
 
     def size(self, form: Size, least: int = 1) -> int:
         value = self.value(form)
@@ -110,18 +114,18 @@ class Scope:
 
     def _matches(self, *patterns: str) -> Iterator[str]:
         for pattern in map(Pattern, patterns):
-            yield from (name for name in self._source.tensors if pattern.match(name) is not None)
+            yield from pattern.matches(self._source.tensors)
 
     def _tensor(self, *patterns: str) -> Tensor:
         for name in self._matches(*patterns):
-            return self._source.tensors[name]
+            return unpadded(self._source.tensors[name])
         raise ReshardError(
             f"It takes a size from {' or '.join(map(repr, patterns))}, which the source lacks. "
             f"Give the model's {CONFIG} with --config.{suggest(patterns[0], self._source.tensors)}"
         )
 
     def _numbers(self, text: str) -> list[int]:
-        matches = filter(None, map(Pattern(text).match, self._source.tensors))
+        matches = Pattern(text).matches(self._source.tensors).values()
         return sorted({int(number) for captures in matches for number in captures.values() if number.isdecimal()})
 
 
