@@ -6,26 +6,24 @@ import os
 import resource
 import sys
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Unpack
 
-from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.engine.budget import DEFAULT_MAX_MEMORY, Budget, size_in_bytes
 from reshard.engine.execute import Executor
 from reshard.engine.plan import survey
 from reshard.errors import ReshardError
-from reshard.formats.assets import find_assets
 from reshard.formats.base import Format, WriteOptions
 from reshard.formats.registry import TARGETS, target_format
+from reshard.ops.assets_from import warn_of_foreign_names, with_assets
 from reshard.ops.fingerprint import fingerprint
 from reshard.ops.reading import Reading, apply_reading, open_source, other_folders
 from reshard.ops.sink_writer import SinkWriter
 from reshard.ops.target import check_holds_no_source, check_target
 from reshard.ops.team import Progress, current_team
 from reshard.ops.write import Writing
-from reshard.storage.places import PathLike, base_name, local_path, locate, url_of
+from reshard.storage.places import PathLike, base_name, local_path, url_of
 from reshard.transforms.place import LayoutLike, MeshLike, place, trim_padding
-from reshard.transforms.ties import tie_setting, with_tied_head
 
 
 @dataclass(frozen=True)
@@ -88,6 +86,8 @@ def convert(
         upload_memory=upload_memory,
     )
     checkpoint = apply_reading(source if assets_from is None else with_assets(source, assets_from), reading)
+    if assets_from is not None and format.name == "hf":
+        warn_of_foreign_names(checkpoint, assets_from)
     if placed:
         checkpoint = place(checkpoint, mesh, layout)
     elif not format.sharded:
@@ -136,19 +136,6 @@ def check_write_options(format: Format, options: WriteOptions, *, placed: bool, 
             raise ReshardError(
                 f"{option} does not apply to {format.name}. Leave it out, or use --to {' or '.join(formats)}."
             )
-
-
-def with_assets(checkpoint: Checkpoint, path: PathLike) -> Checkpoint:
-    folder, file = locate(path)
-    if file:
-        raise ReshardError(f"--assets-from takes a folder, and {path} is a file. Give {folder}.")
-    assets = open_source(path).assets if "zarr.json" in folder.files else find_assets(folder)
-    if not assets:
-        raise ReshardError(f"--assets-from {path} holds no config or tokenizer. Give the model's Hugging Face folder.")
-    result = replace(checkpoint, assets={**checkpoint.assets, **assets})
-    if tie_setting(checkpoint) is True and tie_setting(result) is False:  # the new config no longer implies the head
-        return replace(result, tensors=with_tied_head(checkpoint).tensors)
-    return result
 
 
 def _memory_so_far() -> int:

@@ -44,7 +44,7 @@ def settle_together(team: Team, executor: Executor, found: Survey, unchecked: It
         block = blocks.setdefault((extent, number), OpenBlock(extents[extent], number, tensor, Fragments()))
         for fragment in fragments:
             block.fragments.add(*fragment)
-    executor.settle(blocks[key] for key in sorted(blocks)[team.rank :: team.size])
+    executor.settle(blocks[key] for key in sorted(blocks)[team.position :: team.size])
 
 
 def run_together(
@@ -55,7 +55,7 @@ def run_together(
     check_same_plan(team, hash((*sizes.values(), len(found.extents))))
     unchecked: list[Unchecked] = []
     with team.tracking(progress, 0, sum(sizes.values())) as advance:
-        mine = {number: parcels[number] for number in deal(sizes, team.size)[team.rank]}
+        mine = {number: parcels[number] for number in deal(sizes, team.size)[team.position]}
         executor.run_parcels(mine, lambda _, blocks: unchecked.extend(portable(blocks, found)), advance)
         everyones = team.gather(unchecked)
     settle_together(team, executor, found, chain.from_iterable(everyones))

@@ -55,7 +55,7 @@ class Writing:
             resumed = sum(writer.sizes[number] for number in earlier)
             left = {number: size for number, size in writer.sizes.items() if number not in earlier}
             with team.tracking(progress, resumed, sum(writer.sizes.values())) as advance:
-                own = self._write(staging, deal(left, team.size)[team.rank], advance)
+                own = self._write(staging, deal(left, team.size)[team.position], advance)
                 if not team.leads:
                     staging.commit()
                 leaders, *others = team.gather(own)
@@ -90,7 +90,7 @@ class Writing:
             if all(staging.holds(slot.places(start, length), crc) for slot, start, length, crc in blocks):
                 valid.append(position)
 
-        self._writer.executor.share(range(self._team.rank, len(receipts), self._team.size), check)
+        self._writer.executor.share(range(self._team.position, len(receipts), self._team.size), check)
         return {receipts[i].parcel: receipts[i] for i in sorted(chain.from_iterable(self._team.gather(valid)))}
 
     def _write(self, staging: Staging, numbers: list[int], advance: Advance) -> list[Receipt]:

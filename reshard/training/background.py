@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from reshard.errors import ReshardError
-from reshard.training.team import RankTeam
+from reshard.ops.team import Team
 
 
 class _Outcome(Future[None]):
@@ -38,10 +38,10 @@ class _Flight(NamedTuple):
         return None if self.outcome.seen else self.outcome.exception()
 
 
-_flights: dict[RankTeam, _Flight] = {}
+_flights: dict[Team, _Flight] = {}
 
 
-def start(team: RankTeam, target: str, write: Callable[[], None]) -> Future[None]:
+def start(team: Team, target: str, write: Callable[[], None]) -> Future[None]:
     outcome = _Outcome()
     outcome.set_running_or_notify_cancel()  # one rank cannot call off what the others go on with
 
@@ -58,7 +58,7 @@ def start(team: RankTeam, target: str, write: Callable[[], None]) -> Future[None
     return outcome
 
 
-def finish(team: RankTeam) -> None:
+def finish(team: Team) -> None:
     """Wait for the save in flight. If it has failed and no rank has looked, raise its error on all of them."""
     if team not in _flights:
         return

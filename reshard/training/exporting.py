@@ -14,7 +14,8 @@ from reshard.engine.budget import size_in_bytes
 from reshard.errors import InvalidError, warn
 from reshard.formats.base import Format, WriteOptions
 from reshard.formats.registry import TARGETS, target_format
-from reshard.ops.convert import check_write_options, with_assets
+from reshard.ops.assets_from import with_assets
+from reshard.ops.convert import check_write_options
 from reshard.ops.reading import Reading, apply_changes, apply_filters, check_reading, patterns
 from reshard.storage.blob import Extent, Memory
 from reshard.storage.places import PathLike, base_name

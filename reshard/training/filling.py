@@ -9,12 +9,12 @@ import torch
 from reshard.checkpoint.tensor import Tensor
 from reshard.engine.checksums import OpenBlock
 from reshard.engine.jobs import Job
+from reshard.ops.team import Team
 from reshard.sharding.box import Box
 from reshard.training.matching import Fill
 from reshard.training.memory import TileKey, fill_job, follow_training, lend
 from reshard.training.peers import Peers
 from reshard.training.plan import make_plan, merge_rosters, roster_of
-from reshard.training.team import RankTeam
 
 _CHEAP_BLOCK = 1 << 20  # the rest of a block of this size is read sooner than the neighbours are asked
 
@@ -48,7 +48,7 @@ def _borrow(block: OpenBlock, fragments: list[_Fragment]) -> None:
 class Filling:
     """One rank's reads. ``prepare`` touches no tensor."""
 
-    def __init__(self, team: RankTeam, fills: Mapping[str, Fill]) -> None:
+    def __init__(self, team: Team, fills: Mapping[str, Fill]) -> None:
         self._team, self._fills = team, fills
         self._peers: Peers | None = None
         self._own: list[Job] = []

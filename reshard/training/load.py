@@ -10,6 +10,7 @@ import torch.distributed as dist
 from reshard.checkpoint.paths import flat_name
 from reshard.errors import ReshardError, warn
 from reshard.ops.reading import Reading, read_checkpoint
+from reshard.ops.team import Team
 from reshard.pause import without_gc
 from reshard.storage.places import PathLike
 from reshard.text import count, natural_order, some, suggest
@@ -19,7 +20,7 @@ from reshard.training.live import Describer, Readings, common_readings
 from reshard.training.matching import Matching
 from reshard.training.state import State
 from reshard.training.stored import Identity, Stored
-from reshard.training.team import RankTeam, check_same, team_of
+from reshard.training.team import check_same, team_of
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def load(
 
 
 class _Load:
-    def __init__(self, team: RankTeam) -> None:
+    def __init__(self, team: Team) -> None:
         self._team, self._describer = team, Describer(team.rank)
 
     def run(

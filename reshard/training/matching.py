@@ -14,6 +14,7 @@ from reshard.checkpoint.paths import flat_name
 from reshard.checkpoint.pieces import in_memory
 from reshard.checkpoint.tensor import Tensor, WholeTensor
 from reshard.errors import ReshardError
+from reshard.ops.team import Team
 from reshard.sharding.box import Box
 from reshard.text import brief, count
 from reshard.training.live import Describer, LiveTensor, is_tensor
@@ -22,7 +23,6 @@ from reshard.training.optimizers import OptimizerLoad
 from reshard.training.per_rank import PerRank
 from reshard.training.state import Entry, State, assign, is_stateful
 from reshard.training.stored import Stored
-from reshard.training.team import RankTeam
 from reshard.training.values import live_value, saved_per_rank
 from reshard.transforms.cast import cast
 from reshard.transforms.ties import HEAD, with_tied_head
@@ -62,7 +62,7 @@ def fitted(name: str, source: Tensor, target: LiveTensor) -> Tensor:
 
 
 class Matching:
-    def __init__(self, state: State, stored: Stored, describer: Describer, team: RankTeam) -> None:
+    def __init__(self, state: State, stored: Stored, describer: Describer, team: Team) -> None:
         self.state, self.stored, self._describer, self._team = state, stored, describer, team
         self.fills: dict[str, Fill] = {}  # by the name in the state; tied tensors once
         self.missing: list[str] = []

@@ -11,6 +11,7 @@ from typing import Any, Unpack
 import torch.distributed as dist
 
 from reshard.ops.reading import Reading
+from reshard.ops.team import Team
 from reshard.pause import without_gc
 from reshard.storage.places import PathLike
 from reshard.training import background
@@ -19,7 +20,7 @@ from reshard.training.gathering import Contents, contents_of
 from reshard.training.runs import check_keep, prune_checkpoints, run_folder_of
 from reshard.training.saving import Saving
 from reshard.training.state import State
-from reshard.training.team import RankTeam, team_of
+from reshard.training.team import team_of
 
 
 class SaveOptions(Reading, total=False):
@@ -60,7 +61,7 @@ def async_save(
 
 
 def _prepare(
-    team: RankTeam, state: object, path: PathLike, options: dict[str, Any], *, snapshot: bool
+    team: Team, state: object, path: PathLike, options: dict[str, Any], *, snapshot: bool
 ) -> Callable[[], None]:
     """Returns the rest of the save, which no longer looks at the state."""
     background.finish(team)
@@ -87,6 +88,6 @@ def _prepare(
     return write
 
 
-def _prune(team: RankTeam, path: PathLike, keep: int) -> None:
+def _prune(team: Team, path: PathLike, keep: int) -> None:
     if team.leads:
         prune_checkpoints(run_folder_of(path), keep, up_to=path)

@@ -21,6 +21,7 @@ from reshard.engine.reader import Reader
 from reshard.errors import ReshardError
 from reshard.ops.sink_writer import SinkWriter
 from reshard.ops.target import check_target
+from reshard.ops.team import Team
 from reshard.storage.blob import Blob, Memory
 from reshard.storage.folder import Staging, Target
 from reshard.storage.places import PathLike, local_path
@@ -32,7 +33,7 @@ from reshard.training.live import LiveTensor, Readings, common_readings
 from reshard.training.memory import Snapshot, TileKey, lend
 from reshard.training.peers import Peers
 from reshard.training.plan import Plan, Roster, make_plan, merge_rosters, roster_of
-from reshard.training.team import RankTeam, check_same
+from reshard.training.team import check_same
 from reshard.training.writers import Checksums, ExportWriter, NativeWriter, Writer
 
 
@@ -45,7 +46,7 @@ class _Routine:
     snapshot: Snapshot = field(default_factory=Snapshot)
 
 
-_routines: WeakKeyDictionary[RankTeam, _Routine] = WeakKeyDictionary()
+_routines: WeakKeyDictionary[Team, _Routine] = WeakKeyDictionary()
 
 
 class _Arrival(NamedTuple):
@@ -73,7 +74,7 @@ class _Agreed(NamedTuple):
 
 
 class Saving:
-    def __init__(self, team: RankTeam, path: PathLike, *, overwrite: bool, keep_last: int | None = None) -> None:
+    def __init__(self, team: Team, path: PathLike, *, overwrite: bool, keep_last: int | None = None) -> None:
         self._team, self._path, self._overwrite, self._keep_last = team, path, overwrite, keep_last
         self._routine = _routines.setdefault(team, _Routine())
 

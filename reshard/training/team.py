@@ -13,8 +13,6 @@ from reshard.errors import InvalidError, ReshardError
 from reshard.ops.gloo_team import GlooTeam
 from reshard.ops.team import Team
 
-RankTeam = Team
-
 _teams: dict[tuple[str, tuple[int, ...]], Team] = {}
 _world: list[object] = [None]  # the default process group that the teams belong to
 

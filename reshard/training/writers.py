@@ -13,10 +13,10 @@ from reshard.formats.base import Part, Sink
 from reshard.formats.native import arrays
 from reshard.formats.native.format import MAX_FILES
 from reshard.formats.native.write import Catalogue, TileWriter
+from reshard.ops.team import Team
 from reshard.sharding.box import Box
 from reshard.sharding.tiling import Grid
 from reshard.training.plan import Plan
-from reshard.training.team import RankTeam
 from reshard.transforms.views import crop, pad
 
 Checksums = dict[int, list[int]]  # of slots, by their number in a sink
@@ -37,7 +37,7 @@ class Writer(ABC):
 class NativeWriter(Writer):
     """Each rank writes tiles that it holds, as chunks where they lie on a regular grid, and else into its pack."""
 
-    def __init__(self, team: RankTeam, plan: Plan, checkpoint: Checkpoint, token: str, packed: bool | None) -> None:
+    def __init__(self, team: Team, plan: Plan, checkpoint: Checkpoint, token: str, packed: bool | None) -> None:
         self._plan, self._id = plan, token
         if packed is None:
             packed = sum(len(planned.spread.tiling) + 1 for planned in plan.tensors) > MAX_FILES
@@ -84,7 +84,7 @@ class NativeWriter(Writer):
 class ExportWriter(Writer):
     """Any format's sink, its files dealt out by size. A file's writer fetches what it lacks, a band at a time."""
 
-    def __init__(self, team: RankTeam, whole: Sink) -> None:
+    def __init__(self, team: Team, whole: Sink) -> None:
         self._whole = whole
         placed = [(transfer, slot) for transfer in whole.transfers for slot in transfer.slots if slot.box.numel]
         self._slots = [slot for _, slot in placed]

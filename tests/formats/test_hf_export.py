@@ -170,3 +170,14 @@ def test_a_config_that_would_have_the_weights_rounded_is_pointed_out(tmp_path):
     with warnings.catch_warnings(action="error", category=reshard.ReshardWarning):
         reshard.convert(tmp_path / "in.safetensors", tmp_path / "exact", dtype="float32", **options)
     assert torch.equal(load_model(tmp_path / "exact").model.norm.weight, masters["model.norm.weight"])
+
+
+def test_an_export_whose_names_the_base_model_lacks_is_pointed_out(tmp_path):
+    base = checkpoint_of("hf-llama")
+    save_file({f"model.{name}": tensor for name, tensor in weights_in(base).items()}, tmp_path / "run.safetensors")
+    with pytest.warns(reshard.ReshardWarning, match="shares no tensor name.*--strip-prefix"):
+        reshard.convert(tmp_path / "run.safetensors", tmp_path / "wrong", to="hf", assets_from=base)
+    with warnings.catch_warnings(action="error"):
+        reshard.convert(
+            tmp_path / "run.safetensors", tmp_path / "right", to="hf", assets_from=base, strip_prefix="model."
+        )

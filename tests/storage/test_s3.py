@@ -244,6 +244,14 @@ def test_save_and_load_from_ranks(store):
     assert run_ranks(2, save_then_load, s3.environment(store.proxy.port), store.url("step_7")) == [(7, True)] * 2
 
 
+def test_a_save_begins_a_broken_upload_again(store):
+    cuts = iter(["cut"] * 2)
+    store.proxy.fault = lambda method, path: next(cuts, None) if method == "POST" and "proj" in path else None
+    reshard.save(LARGE, store.url("out.zarr"))
+    assert next(cuts, None) is None
+    assert_same_tensors(reshard.open(store.url("out.zarr")), LARGE)
+
+
 def test_any_tensor_name_makes_a_key_that_a_copy_on_a_disk_has_too(store, tmp_path):
     names = ["a/b", "100%", "x[0]", "why?", "a b#c", "größe", "a+b", "..", "__x", "a\\b", "{k}", "~*"]
     tensors = {name: torch.tensor([float(number)]) for number, name in enumerate(names)}

@@ -14,8 +14,9 @@ from operator import index
 from typing import Any
 
 from reshard.errors import DamagedError, ReshardError, damaged, parsing
+from reshard.formats.compression.decoded import Decoded
+from reshard.formats.compression.decoders import Deflate
 from reshard.formats.placeholders import refuse_placeholder
-from reshard.formats.pytorch.compressed import Decoded, Deflate
 from reshard.formats.pytorch.inert import Global
 from reshard.formats.pytorch.tensors import Storage
 from reshard.formats.pytorch.unpickle import MAX_UNBOUNDED_BYTES, load_inert, load_inert_at

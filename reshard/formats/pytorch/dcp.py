@@ -23,10 +23,10 @@ from reshard.formats.pytorch import dcp_write
 from reshard.formats.pytorch.dcp_items import Item, ItemReader, is_in_safetensors
 from reshard.formats.pytorch.dcp_pickle import load_metadata
 from reshard.formats.pytorch.dcp_write import METADATA
-from reshard.formats.pytorch.entries import unsupported
 from reshard.formats.pytorch.inert import Size, global_name
 from reshard.formats.pytorch.per_rank import united_value
 from reshard.formats.pytorch.tensors import as_shape
+from reshard.formats.unsupported import unsupported
 from reshard.pause import without_gc
 from reshard.sharding.box import Box, Shape
 from reshard.storage.blob import Blob

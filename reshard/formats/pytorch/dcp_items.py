@@ -13,9 +13,10 @@ from reshard.checkpoint.pieces import Data, Strided, map_leaves
 from reshard.checkpoint.tensor import check_stored_as
 from reshard.errors import ReshardError, damaged, parsing
 from reshard.formats import safetensors
+from reshard.formats.compression.decoded import Decoded
+from reshard.formats.compression.decoders import Zstd, decode_all, decode_start
 from reshard.formats.placeholders import refuse_placeholder
 from reshard.formats.pytorch.archive import LOCAL_HEADER, ZIP_MAGIC, Archive, Storages
-from reshard.formats.pytorch.compressed import Decoded, Zstd, decode_all, decode_start
 from reshard.formats.pytorch.tensors import SavedTensor, saved_tensor
 from reshard.formats.pytorch.unpickle import MAX_UNBOUNDED_BYTES, load_inert_at
 from reshard.formats.pytorch.values import entry_value

@@ -14,6 +14,7 @@ from reshard.errors import DamagedError, InvalidError, ReshardError, parsing, wa
 from reshard.formats.pytorch.inert import Inert
 from reshard.formats.pytorch.tensors import is_tensor, lazy_tensor, wrapper_subclass
 from reshard.formats.pytorch.values import entry_value, is_tree
+from reshard.formats.unsupported import unsupported
 
 MAX_NAME_LENGTH = 4096
 _MAX_MODULES = 1 << 19
@@ -106,10 +107,6 @@ def as_checkpoint(root: Any, format: str, file: str) -> Checkpoint:
             else:
                 tensors[name] = tensor
     return Checkpoint(format, file, tensors, objects, paths, damage=damage)
-
-
-def unsupported(name: str, error: InvalidError, file: str) -> DamagedError:
-    return DamagedError(f"Cannot read tensor {name!r} in {file}: {error} Leave it out with --exclude.", file)
 
 
 def nested(entries: Mapping[EntryPath, object]) -> Any:
