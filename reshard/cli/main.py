@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from reshard.cli.output import RED, YELLOW, HeldWarnings, complain
+from reshard.cli.output import RED, YELLOW, HeldWarnings, complain, discard
 from reshard.errors import ReshardError, ReshardWarning
 
 if TYPE_CHECKING:
@@ -98,7 +98,6 @@ def _run_in(team: Team, arguments: list[str]) -> int:
             stack.enter_context(redirect_stdout(io.StringIO()))
             stack.enter_context(redirect_stderr(io.StringIO()))
         status = run(arguments)
-        sys.stdout.flush()
     team.leave()
     return status
 
@@ -122,7 +121,7 @@ def main() -> None:
         complain("stopped", " ".join(getattr(stop, "__notes__", ["Interrupted."])), YELLOW)
         status = 128 + stop.args[0]
     except BrokenPipeError:  # as in 'reshard inspect ... | head'
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard(sys.stdout)
         status = 128 + signal.SIGPIPE
     except ReshardError as error:
         complain("error", str(error), RED)

@@ -11,12 +11,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TextIO
 
+from reshard.errors import ReshardError
 from reshard.text import format_size, printable
 
 if TYPE_CHECKING:
     from reshard.ops.team import Progress
 
-BOLD, DIM, RED, GREEN, YELLOW = "1", "2", "1;31", "32", "33"
+BOLD, RED, GREEN, YELLOW = "1", "1;31", "32", "33"
 _MAX_PADDED_WIDTH = 80  # one very long name does not push all other rows apart
 _LOG_SECONDS = 30  # between progress lines, where stderr is no terminal
 
@@ -26,12 +27,30 @@ def styled(text: str, style: str, stream: TextIO | None = None) -> str:
     return f"\x1b[{style}m{printable(text)}\x1b[0m" if style and colours else printable(text)
 
 
+def discard(stream: TextIO) -> None:
+    """Or Python would try again, as it exits, to write what it could not."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _print(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        discard(sys.stdout)
+        raise ReshardError(f"Cannot print the result: {error.strerror}. Send the output elsewhere.") from None
+
+
 def say(text: str = "", style: str = "") -> None:
-    print(styled(text, style))
+    _print(styled(text, style))
 
 
-def complain(label: str, message: str, style: str) -> None:
-    print(styled(f"{label}:", style, sys.stderr), printable(message), file=sys.stderr)
+def complain(label: str, message: str, style: str = "") -> None:
+    try:
+        print(styled(f"{label}:", style, sys.stderr), printable(message), file=sys.stderr)
+    except OSError:  # a log that cannot be written stops no work, and changes no exit status
+        discard(sys.stderr)
 
 
 def print_json(document: Any) -> None:
@@ -43,9 +62,10 @@ def print_json(document: Any) -> None:
         return repr(value) if isinstance(value, float) and not math.isfinite(value) else value
 
     try:
-        print(json.dumps(document, allow_nan=False))
+        text = json.dumps(document, allow_nan=False)
     except ValueError:
-        print(json.dumps(strict(document)))
+        text = json.dumps(strict(document))
+    _print(text)
 
 
 def _width(text: str) -> int:
@@ -68,7 +88,7 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], right_alig
     """One line a row, never cut or wrapped, so that it can be searched. Rich's tables take seconds for large models."""
     columns = [_padded(column, column[0] in right_aligned) for column in zip(header, *rows, strict=True)]
     first, *others = ("  ".join(row).rstrip() for row in zip(*columns, strict=True))
-    print("\n".join([styled(first, BOLD), *others]))
+    _print("\n".join([styled(first, BOLD), *others]))
 
 
 class HeldWarnings:
@@ -106,13 +126,14 @@ def _progress_bar(label: str) -> Iterator[Progress]:
         return
     from rich import progress
     from rich.console import Console
+    from rich.table import Column
 
     columns = (
         progress.TextColumn(label),
         progress.BarColumn(),
-        progress.DownloadColumn(binary_units=True),
-        progress.TransferSpeedColumn(),
-        progress.TimeRemainingColumn(),
+        progress.DownloadColumn(binary_units=True, table_column=Column(no_wrap=True)),
+        progress.TransferSpeedColumn(Column(no_wrap=True)),
+        progress.TimeRemainingColumn(table_column=Column(no_wrap=True)),
     )
     with progress.Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
         task = bar.add_task(label, total=None)
@@ -127,6 +148,6 @@ def _progress_log(label: str) -> Progress:
         if done and (now := time.monotonic()) - logged >= _LOG_SECONDS:
             logged, rate = now, done / (now - started)
             speed = f"{format_size(rate)}/s, {(total - done) / rate:.0f} s left"
-            print(f"{label}: {format_size(done)} of {format_size(total)}, {speed}", file=sys.stderr)
+            complain(label, f"{format_size(done)} of {format_size(total)}, {speed}")
 
     return log

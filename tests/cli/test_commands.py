@@ -19,6 +19,7 @@ from tests.support.corpus import checkpoint_of, copy_of, expected_tensors
 from tests.support.tensors import assert_same_tensors
 
 FSDP2 = checkpoint_of("dcp-fsdp2")
+BUFFERED = os.environ | {"PYTHONUNBUFFERED": ""}
 
 
 def test_the_main_job_imports_neither_torch_nor_zarr(tmp_path):
@@ -87,9 +88,18 @@ def test_a_closed_pipe_is_quiet_and_no_difference():
     reader, writer = os.pipe()
     os.close(reader)
     command = [sys.executable, "-m", "reshard", "diff", FSDP2, FSDP2]
-    ended = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, env=os.environ | {"PYTHONUNBUFFERED": "1"})
+    ended = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, env=BUFFERED)
     os.close(writer)
     assert (ended.returncode, ended.stderr) == (128 + signal.SIGPIPE, b"")
+
+
+def test_output_to_a_full_disk_is_one_message():
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "reshard", "diff", FSDP2, FSDP2, "--json"]
+        ended = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, env=BUFFERED)
+        assert subprocess.run(command, stdout=full, stderr=full, env=BUFFERED).returncode == 2
+    assert (ended.returncode, len(ended.stderr.splitlines())) == (2, 1)
+    assert "No space left" in ended.stderr
 
 
 def test_a_diff_without_the_conversions_options_points_to_them(tmp_path, cli):
