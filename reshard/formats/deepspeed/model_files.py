@@ -76,7 +76,7 @@ class ModelFiles:
             self._frozen = _shapes(saved.get("frozen_param_shapes") or {}) if self._partitioned else {}
             self._shared = dict(saved.get("shared_params") or ())
             self._buffers = set(saved.get("buffer_names") or ())
-            self.round_robin = bool(_zero_config(saved).get("round_robin_gradients"))
+            self.round_robin = self._used_round_robin(saved)
             self._first = self._rank_state(saved, self.name)
 
     def __contains__(self, name: str) -> bool:
@@ -108,6 +108,17 @@ class ModelFiles:
             entries.add(path, model[path])
         for path, entry in self._first.others.items():
             entries.add(path, self._agreed(path, entry, ranks))
+
+    def _used_round_robin(self, saved: Mapping[str, Any]) -> bool | None:
+        """None if that cannot be told. Of a config given as a file, releases such as 0.16 save only the path."""
+        if isinstance(saved.get("ds_config"), Mapping):
+            return bool(_zero_config(saved).get("round_robin_gradients"))
+        for group in self.groups:
+            names = sorted(group, key=self.position)
+            dealt = [names[i] for i in sorted(range(len(names)), key=lambda i: i % self.world_size)]
+            if list(group) == dealt != names:
+                return True
+        return None
 
     def _has_stand_ins(self) -> bool:
         views = (self._views.get(name) for group in self.groups for name, shape in group.items() if prod(shape))

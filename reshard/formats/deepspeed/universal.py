@@ -13,7 +13,7 @@ from typing import Any
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.paths import flat_name
 from reshard.checkpoint.tensor import WholeTensor
-from reshard.errors import DamagedError, damaged, parsing
+from reshard.errors import DamagedError, damaged, parsing, warn
 from reshard.formats.deepspeed.entries import (
     FORMAT_NAME,
     add_settings,
@@ -128,13 +128,16 @@ def _add_optimizer(
 
 def _refuse_scrambled(saved: Mapping[str, Any], model: ModelFiles, folder: Folder) -> None:
     """ds_to_universal cuts by recorded addresses, which ignore a reordering unless the group has alignment gaps."""
-    if not model.round_robin or "zero_stage" not in saved or "fp32_flat_groups" in saved:
+    if model.round_robin is False or "zero_stage" not in saved or "fp32_flat_groups" in saved:
         return
     gaps = saved.get("param_alignment_paddings") or [()] * len(model.groups)
-    for group, group_gaps in zip(model.groups, gaps, strict=True):
-        if list(group) != sorted(group, key=model.position) and not any(group_gaps):
-            raise DamagedError(
-                f"{folder} was made by ds_to_universal from a run with round_robin_gradients, which gives parameters "
-                "each other's values. Convert the ZeRO checkpoint that it was made from instead.",
-                str(folder),
-            )
+    without_gaps = [group for group, group_gaps in zip(model.groups, gaps, strict=True) if not any(group_gaps)]
+    if all(list(group) == sorted(group, key=model.position) for group in without_gaps):
+        return
+    problem = (
+        f"{folder} was made by ds_to_universal from a run with round_robin_gradients, which gives parameters each "
+        "other's values. Convert the ZeRO checkpoint that it was made from instead."
+    )
+    if model.round_robin:
+        raise DamagedError(problem, str(folder))
+    warn(f"The job's config was not saved, and its parameters are not in the model's order. It may be that {problem}")

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -178,6 +179,44 @@ def test_swapped_ranks_are_refused(cli, tmp_path):
     first.write_bytes(second.read_bytes())
     second.write_bytes(first_bytes)
     assert "does not hold the part of" in refusal(cli, tag, tmp_path)
+
+
+def test_round_robin_shows_in_the_order_where_the_config_is_a_path(tmp_path):
+    expected = write_zero(tmp_path / "tag", [dict.fromkeys("acbd", (2,))], 2, 2)
+    in_order = {name: expected[f"model.{name}"].bfloat16() for name in "abcd"}
+    edit(tmp_path / "tag/mp_rank_00_model_states.pt", lambda saved: saved.update(module=in_order, ds_config="ds.json"))
+    for rank, names in enumerate(("ab", "cd")):  # DeepSpeed records them as if it had not reordered
+        addresses = {name: Namespace(start=2 * i, numel=2) for i, name in enumerate(names)}
+        edit(
+            tmp_path / "tag" / optimizer_file(rank),
+            lambda saved, addresses=addresses: saved["optimizer_state_dict"].update(param_slice_mappings=[addresses]),
+        )
+    assert_same_tensors(reshard.open(tmp_path / "tag"), expected)
+
+
+def universal_with_reordered_groups(reorder, config, tmp_path):
+    source = copy_of("deepspeed-universal-from-zero2", tmp_path)
+
+    def change(saved):
+        groups = [list(group.items()) for group in saved["param_shapes"]]
+        saved.update(param_shapes=[dict(reorder(group, saved["dp_world_size"])) for group in groups], ds_config=config)
+
+    edit(source / "global_step2_universal/mp_rank_00_model_states.pt", change)
+    return source
+
+
+@pytest.mark.parametrize("config", ["ds.json", {"zero_optimization": {"round_robin_gradients": True}}])
+def test_a_universal_checkpoint_from_a_round_robin_run_is_refused(config, tmp_path):
+    def dealt(group, world):
+        return [item for rank in range(world) for item in group[rank::world]]
+
+    with pytest.raises(reshard.ReshardError, match="from a run with round_robin_gradients"):
+        reshard.open(universal_with_reordered_groups(dealt, config, tmp_path))
+
+
+def test_an_order_that_may_hide_round_robin_is_pointed_out(tmp_path):
+    with pytest.warns(reshard.ReshardWarning, match="config was not saved.*round_robin_gradients"):
+        reshard.open(universal_with_reordered_groups(lambda group, _: group[::-1], "ds.json", tmp_path))
 
 
 @pytest.mark.parametrize("stage", [2, 3])
