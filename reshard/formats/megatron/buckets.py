@@ -188,7 +188,7 @@ class _Matcher:
         ranges, layer_count, start = [], len(self._model.layers), 0
         for stage in stages:
             ends = {"first": stage == stages[0], "last": stage == stages[-1]}
-            for stop in range(start, layer_count + 1):
+            for stop in range(layer_count if ends["last"] else start, layer_count + 1):
                 if (found := self._match_stage(spec, stage, range(start, stop), ends)) is not None:
                     break
             else:
@@ -196,7 +196,7 @@ class _Matcher:
             ranges += found
             start = stop
         every_bucket = {found.bucket.name for found in ranges} == {b.name for bs in self._buffers.values() for b in bs}
-        return ranges if start == layer_count and every_bucket else None
+        return ranges if every_bucket else None
 
     def _match_stage(
         self, spec: Spec, stage: tuple[int, int], layers: range, ends: Mapping[str, bool]

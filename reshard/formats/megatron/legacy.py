@@ -15,9 +15,9 @@ from operator import index
 from typing import Any, NamedTuple
 
 from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.checkpoint.tensor import Tensor
 from reshard.errors import DamagedError, ReshardError, damaged, parsing, warn
 from reshard.formats.base import Source
+from reshard.formats.entries import Entries
 from reshard.formats.megatron.args import ARGS, args_fields
 from reshard.formats.megatron.common import node_entries, with_objects
 from reshard.formats.megatron.legacy_cuts import RankTensor, joined
@@ -68,7 +68,7 @@ def legacy_folder(source: Source) -> Folder | None:
     folder = source.folder
     if source.file is None and any(map(_RANK_FOLDER.fullmatch, folder.folders)):
         return folder
-    in_rank_folder = _RANK_FOLDER.fullmatch(folder.name.rstrip("/").rpartition("/")[2])
+    in_rank_folder = _RANK_FOLDER.fullmatch(folder.name)
     return folder.parent if in_rank_folder and source.file in (None, _FILE) and _FILE in folder.files else None
 
 
@@ -77,20 +77,18 @@ def read_legacy(folder: Folder, format_name: str) -> Checkpoint:
         files, sizes = _open_files(folder)
         first = files[0]
         args = args_fields(first.state[ARGS])
-        _refuse_variants(first, args, sizes)
+        for file in files:  # the first stage may have no experts
+            _refuse_variants(file, args, sizes)
         parts, objects = _model_entries(files, sizes, args)
 
-        tensors: dict[str, Tensor] = {}
-        damage: dict[str, DamagedError] = {}
+        entries = Entries(format_name, str(folder))
         for name in parts:
-            try:
-                tensors[name] = joined(name, parts, sizes.tensor)
-            except DamagedError as error:
-                damage[name] = error
-
+            entries.add_tensor((name,), partial(joined, tensors=parts, ranks=sizes.tensor))
+        for name, value in objects.items():
+            entries.add((name,), value)
         for file in files:
             if _RNG in file.state:
-                objects[_rng_name(file.place, sizes)] = cache(partial(entry_value, [file.state[_RNG]], file.name))
+                entries.add((_rng_name(file.place, sizes),), cache(partial(entry_value, [file.state[_RNG]], file.name)))
         if first.state.get("optimizer"):
             warn(
                 f"Left out the optimizer of {folder}: Megatron's legacy format keeps its state by position, without "
@@ -98,8 +96,7 @@ def read_legacy(folder: Folder, format_name: str) -> Checkpoint:
                 "with --ckpt-format torch_dist."
             )
         common = {k: v for k, v in first.state.items() if k not in (_RNG, "optimizer") and not _MODEL.fullmatch(k)}
-        checkpoint = Checkpoint(format_name, str(folder), tensors, objects, damage=damage)
-        return with_objects(checkpoint, node_entries(common, first.name))
+        return with_objects(entries.checkpoint(), node_entries(common, first.name))
 
 
 def _open_files(folder: Folder) -> tuple[list[_RankFile], _Place]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from reshard.checkpoint.tensor import Tensor
 from reshard.errors import DamagedError
 from reshard.formats.megatron.assembled import Assembled, ShardView
+from reshard.formats.megatron.names import EMBEDDING, OUTPUT_LAYER
 from reshard.sharding.box import replaced
 from reshard.transforms.views import crop
 
@@ -48,6 +49,8 @@ def joined(name: str, tensors: Mapping[str, Sequence[RankTensor]], ranks: int) -
         )
 
     dim = _cut_dim(name, local) if ranks > 1 else None
+    if dim is not None and name == OUTPUT_LAYER and tensors.get(EMBEDDING, parts)[0].tensor.shape != local.shape:
+        raise _unknown_cut(name)  # a reward model's head has this name too, and each rank has all of it
     sections = 2 if dim is not None and _is_gated(name, tensors) else 1
     shards = []
     for part in parts:
@@ -66,7 +69,11 @@ def _cut_dim(name: str, local: Tensor) -> int | None:
     for ending, dim in _CUTS.items():
         if re.search(f"(?:{ending})$", name) and (dim is None or len(local.shape) == (1 if "bias" in name else 2)):
             return dim
-    raise DamagedError(
+    raise _unknown_cut(name)
+
+
+def _unknown_cut(name: str) -> DamagedError:
+    return DamagedError(
         f"Megatron's legacy files do not say how tensor parallelism cut {name!r}, and it is no parameter that reshard "
         "knows. Leave it out with --exclude, or have Megatron-LM save the checkpoint with --ckpt-format torch_dist."
     )

@@ -102,6 +102,7 @@ def norm_only(t, p, e):
     [
         (lambda *_: {"language_model": {"encoder": {}}}, {}, "from before Megatron-Core"),
         (lambda *_: {"decoder.layers.0.mlp.experts.weight1": whole(4)}, {}, "legacy grouped GEMM"),
+        (lambda t, p, e: {"decoder.layers.0.mlp.experts.weight1": whole(4)} if p else {}, {"pp": 2}, "grouped GEMM"),
         (lambda *_: {"encoder.layers.0.norm.weight": whole(4)}, {"pp": 2}, "other layers than decoder.layers"),
         (norm_only, {"moe_mlp_glu_interleave_size": 32}, "interleaved gate and up"),
         (norm_only, {"moe_shared_expert_glu_interleave_size": 32}, "interleaved gate and up"),
@@ -113,6 +114,7 @@ def norm_only(t, p, e):
         (lambda t, p, e: {NORM: whole(4 + t)}, {"tp": 2}, r"int32 \[4\] in .* but int32 \[5\]"),
         (lambda t, p, e: {EMBEDDING: whole(4, 2)} if t else {}, {"tp": 2}, "not in the files of all 2"),
         (lambda *_: {"decoder.layers.0.mixer.norm.weight": whole(4)}, {"tp": 2}, "no parameter that reshard knows"),
+        (lambda *_: {EMBEDDING: whole(4, 2), "output_layer.weight": whole(1, 2)}, {"tp": 2}, "cut 'output_layer"),
         (lambda *_: {FC1: whole(4, 2)}, {"tp": 2}, "no linear_fc2 that fits it"),
     ],
 )
