@@ -34,15 +34,14 @@ def test_bands_out_of_order_are_decoded_once_in_little_memory():
     size = 300_000
     bands = range(0, len(data), size)
     swapped = [start for first in range(0, len(bands), 4) for start in reversed(bands[first : first + 4])]
-
-    def check(start):
-        return data.startswith(blob.read(start, min(size, len(data) - start)), start)
+    out = np.zeros(len(data), np.uint8)
 
     tracemalloc.start()
     with ThreadPoolExecutor(3) as threads:
-        assert all(threads.map(check, swapped))
+        list(threads.map(lambda start: blob.read_into(start, out[start : start + size]), swapped))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
+    assert out.tobytes() == data
     assert len(starts) == 1
     assert peak < len(data) // 2
 
