@@ -8,6 +8,7 @@ from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.paths import EntryPath, flat_name
 from reshard.checkpoint.tensor import Tensor
 from reshard.errors import DamagedError
+from reshard.formats.unsupported import UnsupportedError
 
 Entry = Tensor | DamagedError | Callable[[], object]
 
@@ -26,7 +27,7 @@ class Entries:
     def add(self, path: EntryPath, entry: Entry) -> None:
         name = flat_name(path)
         if name in self._entries:
-            entry = DamagedError(
+            entry = UnsupportedError(
                 f"The entries {list(self._paths[name])} and {list(path)} of {self._location} are both called "
                 f"{name!r}. Rename one of them, or leave both out with --exclude."
             )
@@ -39,7 +40,7 @@ class Entries:
         try:
             self.add(path, open_tensor(name))
         except DamagedError as error:
-            self.add(path, DamagedError(f"Cannot read tensor {name!r}: {error}", error.file))
+            self.add(path, type(error)(f"Cannot read tensor {name!r}: {error}", error.file))
 
     def checkpoint(self) -> Checkpoint:
         entries = self._entries.items()

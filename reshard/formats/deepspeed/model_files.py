@@ -20,6 +20,7 @@ from reshard.formats.pytorch.archive import load_saved
 from reshard.formats.pytorch.entries import as_checkpoint
 from reshard.formats.pytorch.per_rank import united_value
 from reshard.formats.pytorch.tensors import SavedTensor, as_shape, saved_tensor
+from reshard.formats.unsupported import UnsupportedError
 from reshard.sharding.box import Shape, ceil_div
 from reshard.sharding.specs import unsharded
 from reshard.storage.folder import Folder
@@ -192,7 +193,7 @@ class ModelFiles:
         """Stage 3 cuts it as it cuts the trained ones, and each rank saves its slice in its model file."""
         shape, first = self._frozen[name], required_tensor(self._first.frozen_fragments[name])
         if first.dtype.name == "int8" and (stand_in := self._views.get(name)) and stand_in.dtype is not first.dtype:
-            return DamagedError(
+            return UnsupportedError(
                 f"{self.name} has the frozen parameter {name!r} quantized, without its scales. "
                 "Leave it out with --exclude, and take it from the base model.",
                 self.name,

@@ -24,6 +24,7 @@ from reshard.formats.deepspeed.optimizer_file import EXPECTED, OptimizerFile
 from reshard.formats.entries import Entries, Entry
 from reshard.formats.pytorch.tensors import lazy_tensor, saved_tensor
 from reshard.formats.pytorch.values import entry_value
+from reshard.formats.unsupported import UnsupportedError
 from reshard.sharding.box import Shape
 from reshard.storage.folder import Folder
 from reshard.text import count, natural_order, some
@@ -123,7 +124,7 @@ class _Zero:
             path = state_path(parameter, key)
             entry: Entry
             if not separable:
-                entry = DamagedError(
+                entry = UnsupportedError(
                     f"The optimizer state in {first.name} ({some(state)}) is quantized or not one value for each "
                     "element, so it cannot be divided among parameters. Add --exclude 'optimizer.*'.",
                     first.name,

@@ -18,6 +18,7 @@ from reshard.errors import RESTORE, DamagedError, damaged
 from reshard.formats.compression.decoded import Decoded
 from reshard.formats.foreign_zarr.codecs import WholeChunk, ZstdChunk, fill_value
 from reshard.formats.foreign_zarr.metadata import ArrayMetadata, ShardIndex
+from reshard.formats.unsupported import UnsupportedError
 from reshard.sharding.box import Shape, ceil_div, row_major_strides
 from reshard.sharding.metadata import ShardMetadata
 from reshard.sharding.specs import ListedShards, ShardingSpec, unsharded
@@ -61,7 +62,7 @@ class ZarrTensor(TiledTensor):
         self._indexes: dict[tuple[str, int, int], Array] = {}
         counts = tuple(map(ceil_div, metadata.shape, metadata.chunk_shape))
         if prod(filter(None, counts)) > MAX_TILES:
-            raise DamagedError(
+            raise UnsupportedError(
                 f"Tensor {name!r} in {store.name} has more than {MAX_TILES:,} chunks. Leave it out with --exclude."
             )
         self.storage = ", ".join(("sharded", *metadata.codecs) if metadata.sharding else metadata.codecs) or None

@@ -11,8 +11,9 @@ import msgspec
 import numpy as np
 
 from reshard.checkpoint.dtypes import DTYPES, DType
-from reshard.errors import DamagedError, parsing
+from reshard.errors import parsing
 from reshard.formats.placeholders import refuse_placeholder
+from reshard.formats.unsupported import UnsupportedError
 from reshard.sharding.box import Shape
 from reshard.storage.blob import Extent, Memory
 from reshard.storage.folder import Folder
@@ -104,7 +105,7 @@ class ArrayMetadata:
         return self.key_separator.join((*self.key_prefix, *map(str, position))) or "0"
 
 
-class _UnsupportedError(Exception):
+class _FeatureError(Exception):
     """Names a feature of zarr that reshard does not read."""
 
 
@@ -127,22 +128,22 @@ def array_metadata(document: Any, file: str) -> ArrayMetadata:
             if len(metadata.file_shape) != len(metadata.shape) or min(metadata.file_shape, default=1) < 1:
                 raise ValueError(f"chunks of {list(metadata.file_shape)} do not fit the shape {list(metadata.shape)}")
             return metadata
-    except _UnsupportedError as feature:
-        raise DamagedError(
+    except _FeatureError as feature:
+        raise UnsupportedError(
             f"{file} uses {feature}, which reshard does not read. Leave the array out with --exclude.", file
         ) from None
 
 
 def _dtype(name: object) -> DType:
     if not isinstance(name, str) or name not in DTYPES:
-        raise _UnsupportedError(f"the data type {name}")
+        raise _FeatureError(f"the data type {name}")
     return DTYPES[name]
 
 
 def _checked(codec: str) -> str:
     name = codec.removeprefix("numcodecs.")
     if name not in _SAFE_CODECS:
-        raise _UnsupportedError(f"the codec {codec}" + (" behind another codec" if name == "sharding_indexed" else ""))
+        raise _FeatureError(f"the codec {codec}" + (" behind another codec" if name == "sharding_indexed" else ""))
     return name
 
 
@@ -180,17 +181,17 @@ def _from_v3(document: Any) -> ArrayMetadata:
     array = msgspec.convert(document, _V3)
     for field in sorted(document.keys() - set(_V3.__struct_fields__)):
         if not isinstance(document[field], dict) or document[field].get("must_understand", True):
-            raise _UnsupportedError(f"the extension {field}")
+            raise _FeatureError(f"the extension {field}")
     dtype, keys = _dtype(array.data_type), _named(array.chunk_key_encoding)
     if array.storage_transformers:
-        raise _UnsupportedError("a storage transformer")
+        raise _FeatureError("a storage transformer")
     if array.chunk_grid.name != "regular":
-        raise _UnsupportedError(f"the chunk grid {array.chunk_grid.name}")
+        raise _FeatureError(f"the chunk grid {array.chunk_grid.name}")
     if keys.name not in ("default", "v2"):
-        raise _UnsupportedError(f"the chunk key encoding {keys.name}")
+        raise _FeatureError(f"the chunk key encoding {keys.name}")
     separator = keys.configuration.get("separator", "/" if keys.name == "default" else ".")
     if separator not in ("/", "."):
-        raise _UnsupportedError(f"the key separator {separator!r}")
+        raise _FeatureError(f"the key separator {separator!r}")
 
     file_shape = msgspec.convert(array.chunk_grid.configuration["chunk_shape"], Shape)
     sharding, order, codecs = _geometry(file_shape, array.codecs)
@@ -228,7 +229,7 @@ def _geometry(shape: Shape, listed: list[_Named | str]) -> tuple[tuple[ShardInde
             order = tuple(order[dim] for dim in codec.configuration["order"])
             continue
         if codecs:
-            raise _UnsupportedError(f"the codec {codecs[0].name} on whole shards")
+            raise _FeatureError(f"the codec {codecs[0].name} on whole shards")
         shard = msgspec.convert(codec.configuration, _Sharding)
         inner_shape = tuple(length for _, length in sorted(zip(order, shard.chunk_shape, strict=True)))
         if any(inner < 1 or outer % inner for outer, inner in zip(shape, inner_shape, strict=True)):
@@ -242,6 +243,6 @@ def _shard_index(shard: _Sharding, inner_shape: Shape, order: Shape) -> ShardInd
     codecs = list(map(_named, shard.index_codecs))
     names = [codec.name for codec in codecs]
     if names not in (["bytes"], ["bytes", "crc32c"]):
-        raise _UnsupportedError(f"a shard index with the codecs {names}")
+        raise _FeatureError(f"a shard index with the codecs {names}")
     index_dtype = ">u8" if codecs[0].configuration.get("endian") == "big" else "<u8"
     return ShardIndex(inner_shape, order, shard.index_location == "end", index_dtype, "crc32c" in names)

@@ -9,6 +9,7 @@ from reshard.checkpoint.tensor import Tensor
 from reshard.errors import DamagedError
 from reshard.formats.megatron.assembled import Assembled, ShardView
 from reshard.formats.megatron.names import EMBEDDING, OUTPUT_LAYER
+from reshard.formats.unsupported import UnsupportedError
 from reshard.sharding.box import replaced
 from reshard.transforms.views import crop
 
@@ -72,8 +73,8 @@ def _cut_dim(name: str, local: Tensor) -> int | None:
     raise _unknown_cut(name)
 
 
-def _unknown_cut(name: str) -> DamagedError:
-    return DamagedError(
+def _unknown_cut(name: str) -> UnsupportedError:
+    return UnsupportedError(
         f"Megatron's legacy files do not say how tensor parallelism cut {name!r}, and it is no parameter that reshard "
         "knows. Leave it out with --exclude, or have Megatron-LM save the checkpoint with --ckpt-format torch_dist."
     )
@@ -87,7 +88,7 @@ def _is_gated(name: str, tensors: Mapping[str, Sequence[RankTensor]]) -> bool:
     fc2 = tensors.get(_FC1.sub(r"linear_fc2.weight\1", name))
     columns = fc2[0].tensor.shape[1:] if fc2 else ()
     if columns not in ((rows,), (rows / 2,)):
-        raise DamagedError(
+        raise UnsupportedError(
             f"{name!r} has no linear_fc2 that fits it, to tell whether it is gated. Leave it out with --exclude."
         )
     return columns != (rows,)

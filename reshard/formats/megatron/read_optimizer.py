@@ -16,6 +16,7 @@ from reshard.formats.megatron.assembled import Assembled, ShardView
 from reshard.formats.megatron.buckets import BUCKET, UnnamedError, name_buckets, rounds_to
 from reshard.formats.megatron.common import with_objects, without
 from reshard.formats.megatron.names import EMBEDDING, EXPERTS, OUTPUT_LAYER, PER_RANK, STATE, state_name
+from reshard.formats.unsupported import UnsupportedError
 from reshard.sharding.box import Box, Shape
 from reshard.sharding.tiling import Grid
 from reshard.transforms.reshape import reshape
@@ -120,7 +121,7 @@ def _refuse_rearranged_experts(checkpoint: Checkpoint, *, flattened: bool) -> Ch
         elif "shared_experts.linear_fc1." in name and args.get("moe_shared_expert_glu_interleave_size"):
             causes[name] = "interleaved by --moe-shared-expert-glu-interleave-size"
     advice = "which is not supported. Convert the model alone, with --exclude 'optimizer.*'."
-    refused = {name: DamagedError(f"{name!r} was saved {cause}, {advice}") for name, cause in causes.items()}
+    refused = {name: UnsupportedError(f"{name!r} was saved {cause}, {advice}") for name, cause in causes.items()}
     return replace(without(checkpoint, causes.__contains__), damage={**checkpoint.damage, **refused})
 
 

@@ -35,6 +35,7 @@ from reshard.formats.orbax.tree import (
     Value,
     string_keys,
 )
+from reshard.formats.unsupported import UnsupportedError
 from reshard.storage.folder import Folder
 from reshard.text import count, some
 
@@ -84,7 +85,7 @@ class _TreeItem:
         if kind in EMPTY_VALUES:
             entries.add(path, EMPTY_VALUES[kind])
         elif value.skip_deserialize:
-            error = DamagedError(
+            error = UnsupportedError(
                 f"{self._folder} keeps {array!r} in the 'checkpoint' file of early Orbax releases, which reshard does "
                 "not read. Restore it with Orbax and save it again, or leave the entry out with --exclude."
             )

@@ -291,3 +291,11 @@ def test_two_arrays_with_one_flat_name_are_refused(tmp_path):
         root.create_array(name, data=VALUES)
     with pytest.raises(reshard.ReshardError, match=r"both called 'a\.b'"):
         reshard.open(tmp_path)
+
+
+def test_an_array_of_an_unknown_type_is_no_damage(cli, tmp_path):
+    root = zarr.open_group(tmp_path / "g", mode="w")
+    root.create_array("w", data=np.ones(2))
+    root.create_array("text", shape=(2,), dtype=str)
+    assert cli("verify", tmp_path / "g").status == 2
+    assert cli("verify", tmp_path / "g", "--exclude", "text").status == 0

@@ -86,11 +86,12 @@ def test_copies_that_differ_are_an_explicit_choice(model_of, options, name, tmp_
     assert_same_tensors(reshard.open(tmp_path, replicas="first"), {name: whole(4)})
 
 
-def test_a_parameter_of_unknown_cut_is_never_guessed(tmp_path):
+def test_a_parameter_of_unknown_cut_is_never_guessed(cli, tmp_path):
     save_ranks(tmp_path, lambda t, p, e: {NORM: whole(4), "adapter.weight": whole(2, 2)}, tp=2)
     with pytest.raises(reshard.ReshardError, match=r"how tensor parallelism cut 'adapter\.weight'"):
         reshard.open(tmp_path)
     assert_same_tensors(reshard.open(tmp_path, exclude="adapter.*"), {NORM: whole(4)})
+    assert cli("verify", tmp_path).status == 2  # it cannot be checked, but is not damaged
 
 
 def norm_only(t, p, e):
