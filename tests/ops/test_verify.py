@@ -112,6 +112,13 @@ def test_an_entry_that_reshard_cannot_read_is_no_damage(tmp_path, cli):
     assert reshard.latest_checkpoint(tmp_path) == str(source)
 
 
+def test_a_dtype_that_reshard_does_not_know_is_no_damage(tmp_path):
+    torch.save({"packed": torch.zeros(4, dtype=torch.uint8).view(torch.bits8), "w": torch.ones(2)}, tmp_path / "in.pt")
+    with pytest.raises(reshard.ReshardError, match="Cannot check 1 entry: packed"):
+        reshard.verify(tmp_path / "in.pt")
+    assert reshard.verify(tmp_path / "in.pt", exclude="packed").ok
+
+
 def damage_at_random(files, generator):
     """Mostly a flipped bit. The index is picked often, as it is the one file that is not guarded the same way."""
     indexes = [file for file in files if file.name == ".metadata" or file.parent.name == "in.zarr"]
