@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise, product
+from itertools import islice, pairwise, product
 from math import prod
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from reshard.errors import InvalidError
 from reshard.sharding.box import Shape, replaced, row_major_strides
 from reshard.sharding.metadata import placement_text
 from reshard.sharding.nested import crd2idx, idx2crd, leaves, shape_div
-from reshard.text import suggest
+from reshard.text import some, suggest
 
 MAX_RANKS = 1 << 20  # of a mesh that a checkpoint is cut on
 
@@ -236,7 +236,10 @@ class Mesh:
         return ",".join(f"{name}={size}" for name, size in self.sizes.items())
 
     def __repr__(self) -> str:
-        return f"Mesh({self.sizes})"
+        if not self._dims or self == Mesh(self.sizes):
+            return f"Mesh({self.sizes})"
+        ranks = some(map(self.rank, islice(self.coordinates(), 16)), 16) + ", ..." * (self.size > 16)
+        return f"Mesh({self.sizes}, ranks=[{ranks}], device={self.device!r})"
 
 
 def check_coordinate(mesh: Mesh, coordinate: Sequence[int]) -> None:

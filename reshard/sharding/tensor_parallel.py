@@ -177,11 +177,7 @@ class TensorParallel:
                 f"Cannot tell which elements of {weight!r} {list(shape)} each scale of {name!r} {list(scales)} is for. "
                 "Add the model's config with --assets-from, or give both a rule in a layout file."
             )
-        scaled = cut
-        if isinstance(cut, Fused):
-            unit = cut.unit // block if cut.unit % block == 0 else 1
-            scaled = Fused(cut.dim, [ceil_div(size, block) for size in cut.sizes], unit)
-        if not _same_elements(cut, scaled, length, block, self._ranks):
+        if (scaled := _in_blocks(cut, length, block, self._ranks)) is None:
             raise InvalidError(
                 f"tp={self._ranks} would split a block of {weight!r} {list(shape)}: {name!r} has one scale for each "
                 f"{block} indices of dim {cut.dim}. Choose a tp that deals out its {count} blocks evenly."
@@ -196,16 +192,20 @@ def _stated_block_sizes(config: Mapping[str, Any]) -> list[int]:
 
 
 @lru_cache(maxsize=256)
-def _same_elements(cut: Cut, scaled: Cut, length: int, block: int, ranks: int) -> bool:
-    """Whether each rank's scales are for exactly the part of the weight that it holds."""
+def _in_blocks(cut: Cut, length: int, block: int, ranks: int) -> Cut | None:
+    """The cut that gives each rank the scales for exactly its part of a weight; None if that would split a block."""
+    scaled = cut
+    if isinstance(cut, Fused):
+        unit = cut.unit // block if cut.unit % block == 0 else 1
+        scaled = Fused(cut.dim, [ceil_div(size, block) for size in cut.sizes], unit)
     for rank in range(ranks):
         held = [run for run in cut.runs(length, ranks, rank) if run]
         if any(edge % block and edge != length for run in held for edge in (run.start, run.stop)):
-            return False
+            return None
         blocks = [range(run.start // block, ceil_div(run.stop, block)) for run in held]
         if blocks != [run for run in scaled.runs(ceil_div(length, block), ranks, rank) if run]:
-            return False
-    return True
+            return None
+    return scaled
 
 
 def _halves(dim: int, length: int, unit: int = 1) -> Fused | None:

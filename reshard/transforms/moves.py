@@ -182,8 +182,9 @@ def _by_source(moves: Iterable[Move]) -> dict[str, Move]:
 
 def _check_targets(moves: Iterable[Move], staying: Collection[str]) -> None:
     made_from: dict[str, str] = {}
-    for (source, *_), targets, _ in moves:
-        for target in targets:
+    for move in moves:
+        source = move.sources[0]
+        for target in move.targets:
             if not target:
                 raise ReshardError(f"{source!r} would be left with no name. Give it one.")
             if target in made_from or target in staying:

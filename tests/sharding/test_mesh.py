@@ -143,3 +143,10 @@ def test_a_typed_mesh_may_have_spaces_and_capitals():
 def test_refusals(make, message):
     with pytest.raises(ReshardError, match=message):
         make()
+
+
+def test_meshes_that_differ_print_differently():
+    assert repr(Mesh({"dp": 2, "tp": 2})) == "Mesh({'dp': 2, 'tp': 2})"
+    other = Mesh({"dp": 2, "tp": 2}, rank_order=["tp", "dp"])
+    assert repr(other) == "Mesh({'dp': 2, 'tp': 2}, ranks=[0, 2, 1, 3], device='cpu')"
+    assert repr(Mesh({"dp": 1 << 20}, device="cuda")).endswith("14, 15, ...], device='cuda')")
