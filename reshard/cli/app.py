@@ -1,5 +1,6 @@
 """The commands and their options. Each returns its exit status, and imports only the operation that it runs."""
 
+import os
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, cast
 
@@ -10,26 +11,41 @@ import reshard
 from reshard.cli import reports
 from reshard.cli.options import ONCE, PATH, ReadingCommand
 from reshard.cli.output import HeldWarnings, print_json, progress_display
+from reshard.errors import ReshardError
 from reshard.formats.registry import TARGETS
 
 if TYPE_CHECKING:
     from reshard.ops.reading import Reading
 
-COMPLETION_VARIABLE = "_RESHARD_COMPLETE"
+_COMPLETION_VARIABLE = "_RESHARD_COMPLETE"
 
 _max_memory = option("--max-memory", metavar="SIZE", help="The most memory to use for tensor data. Default: 256MiB.")
 
 
-def complete(instruction: str) -> int:
+def invoke(arguments: list[str], warnings: HeldWarnings) -> int:
+    """Not click's own ``main``, which would report a broken pipe or an ``EOFError`` with the status of a difference."""
+    if instruction := os.environ.get(_COMPLETION_VARIABLE):
+        return _complete(instruction)
+    try:
+        with app.make_context("reshard", list(arguments) or ["--help"], obj=warnings) as context:
+            return int(app.invoke(context))
+    except click.exceptions.Exit as stop:
+        return stop.exit_code
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "reshard"
+        raise ReshardError(f"{error.format_message()} See '{command} --help'.") from None
+
+
+def _complete(instruction: str) -> int:
     """Answer a shell that asks for its completion script, or for the words to offer."""
     from click.shell_completion import shell_complete
 
-    return shell_complete(app, {}, "reshard", COMPLETION_VARIABLE, instruction)
+    return shell_complete(app, {}, "reshard", _COMPLETION_VARIABLE, instruction)
 
 
 def _show_completion(ctx: click.Context, _: click.Parameter, shell: str | None) -> None:
     if shell and not ctx.resilient_parsing:
-        ctx.exit(complete(f"{shell}_source"))
+        ctx.exit(_complete(f"{shell}_source"))
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})

@@ -16,8 +16,6 @@ from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from itertools import chain
 from typing import TYPE_CHECKING
 
-import click
-
 from reshard.cli.output import RED, YELLOW, HeldWarnings, complain, discard
 from reshard.errors import ReshardError, ReshardWarning
 
@@ -27,24 +25,9 @@ if TYPE_CHECKING:
 _PATIENCE_SECONDS = 30
 
 
-def _invoke(arguments: list[str], held: HeldWarnings) -> int:
-    """Not click's own ``main``, which would report a broken pipe or an ``EOFError`` with the status of a difference."""
-    from reshard.cli.app import COMPLETION_VARIABLE, app, complete
-
-    if instruction := os.environ.get(COMPLETION_VARIABLE):
-        return complete(instruction)
-    try:
-        with app.make_context("reshard", list(arguments) or ["--help"], obj=held) as context:
-            return int(app.invoke(context))
-    except click.exceptions.Exit as stop:
-        return stop.exit_code
-    except click.UsageError as error:
-        command = error.ctx.command_path if error.ctx else "reshard"
-        raise ReshardError(f"{error.format_message()} See '{command} --help'.") from None
-
-
 def run(arguments: list[str]) -> int:
     """Run one command, and return its exit status."""
+    from reshard.cli.app import invoke
     from reshard.ops.team import current_team
 
     team, held = current_team.get(), HeldWarnings()
@@ -53,7 +36,7 @@ def run(arguments: list[str]) -> int:
         warnings.simplefilter("always", ReshardWarning)
         try:
             with team.failing_together():
-                status = _invoke(arguments, held)
+                status = invoke(arguments, held)
         except ReshardError as error:
             complain("error", " ".join([str(error), *getattr(error, "__notes__", ())]), RED)
             return 2
