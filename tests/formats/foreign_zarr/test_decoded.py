@@ -34,7 +34,9 @@ def bytes_read(monkeypatch):
 
 
 def convert_and_measure(values, folder, **options):
-    """The peak of memory that Python and NumPy allocate."""
+    """The peak of memory that Python and NumPy allocate, once the modules that load on demand are there."""
+    zarr.create_array(folder / "first", data=values[:1, :1], compressors=options["compressors"])
+    reshard.convert(folder / "first", folder / "first.safetensors")
     zarr.create_array(folder / "w", data=values, **options)
     tracemalloc.start()
     try:
