@@ -2,24 +2,17 @@
 
 import argparse
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import conversions, report, scale, training
 from benchmarks.measure import Row
-from benchmarks.workloads import DENSE, MOE
-
-
-def training_jobs(folder: Path, rounds: int) -> Iterator[Row]:
-    return (Row(*row) for workload in (DENSE, MOE) for row in training.measure(workload, folder))
-
 
 RACES = {
     "main": conversions.main_jobs,
     "other": conversions.other_jobs,
     "recipe": conversions.recipe_job,
     "zero": conversions.zero_job,
-    "training": training_jobs,
+    "training": training.training_jobs,
     "tenfold": conversions.tenfold_job,
 }
 TABLES = {"planning": scale.planning, "s3": scale.traffic}

@@ -14,6 +14,7 @@ from safetensors import safe_open
 
 import reshard
 from benchmarks.measure import Row, chill, race, remove, warm
+from benchmarks.outputs import check_output, check_tensors
 from benchmarks.workloads import DENSE, MOE, Workload, llama_shapes
 from tests.support.frameworks import framework_python
 
@@ -32,23 +33,6 @@ LLAMA = {
     "rms_norm_eps": 1e-5,
     "max_position_embeddings": 131072,
 }
-
-
-def check_output(workload: Workload, output: Path, **reading: object) -> None:
-    """Against the workload's own values. A safetensors file is read by the safetensors library."""
-    if output.is_file():
-        with safe_open(output, "pt") as file:
-            names, read = file.keys(), file.get_tensor
-            _check_tensors(workload, names, read)
-    else:
-        opened = reshard.open(output, **reading)
-        _check_tensors(workload, list(opened), lambda name: opened[name][...])
-
-
-def _check_tensors(workload: Workload, names: list[str], read) -> None:
-    assert set(names) - {"lm_head.weight"} == workload.shapes.keys()
-    for name in workload.shapes:
-        assert torch.equal(read(name), workload.tensor(name).bfloat16()), name
 
 
 def beside_copying(
@@ -116,7 +100,8 @@ def recipe_job(folder: Path, rounds: int) -> Iterator[Row]:
         back = {"recipe": f"{recipe.removeprefix('hf-to-')}-to-hf", "config": config}
 
         def check(position: int, workload: Workload = workload, back: dict[str, object] = back) -> None:
-            check_output(workload, output, **(back if position else {}))
+            opened = reshard.open(output, **(back if position else {}))  # the tests judge each recipe by its framework
+            check_tensors(workload, opened, lambda name: opened[name][...])
 
         peer, ours = race(commands, output, rounds, partial(warm, source), check)
         yield Row(f"dense with {recipe}", "no recipe", peer.seconds, ours.seconds, ours.peak_bytes, peer.peak_bytes)
@@ -126,7 +111,8 @@ def zero_job(folder: Path, rounds: int) -> Iterator[Row]:
     """The fp32 weights out of a real ZeRO-3 checkpoint of 4 ranks and about 150 million parameters."""
     python, case, output = framework_python("deepspeed", "deepspeed==0.20.3"), folder / "zero3", folder / "output"
     if not (case / "expected.safetensors").exists():
-        sizes = ["--stage=3", "--world=4", "--vocab=100000", "--dim=1024", "--ffn=16384"]
+        sizes = ["--stage=3", "--world=4", "--vocab=100000", "--dim=1024", "--ffn=16384", "--steps=1"]
+        sizes.append('--zero={"reduce_bucket_size": 50000000, "allgather_bucket_size": 50000000}')
         subprocess.run(
             [python, "-m", "tests.formats.deepspeed.gen_deepspeed", case, *sizes], check=True, capture_output=True
         )
@@ -134,15 +120,15 @@ def zero_job(folder: Path, rounds: int) -> Iterator[Row]:
     theirs = f"{quote(str(python))} -m deepspeed.utils.zero_to_fp32 {paths} --safe_serialization && sync"
     ours = f"{RESHARD} convert {paths} --to hf --include 'model.*' --strip-prefix model."
 
-    def check(position: int) -> None:
+    def check() -> None:
         with (
             safe_open(case / "expected.safetensors", "pt") as expected,
             safe_open(output / "model.safetensors", "pt") as found,
         ):
-            for name in found.keys() if position else ():
-                assert torch.equal(found.get_tensor(name), expected.get_tensor(f"model.{name}")), name
+            for name in filter(lambda name: name.startswith("model."), expected.keys()):
+                assert torch.equal(found.get_tensor(name.removeprefix("model.")), expected.get_tensor(name)), name
 
-    peer, own = race([theirs, ours], output, rounds, partial(warm, case / "checkpoint"), check)
+    peer, own = race([theirs, ours], output, rounds, partial(warm, case / "checkpoint"), lambda n: n and check())
     yield Row(
         "ZeRO-3 to fp32 weights", "zero_to_fp32 && sync", peer.seconds, own.seconds, own.peak_bytes, peer.peak_bytes
     )

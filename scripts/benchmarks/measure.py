@@ -49,6 +49,12 @@ def remove(path: Path) -> None:
     shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
+def clear(output: Path) -> None:
+    """Remove an output, and wait until the disk has done with that, so that the next run does not pay for it."""
+    remove(output)
+    os.sync()
+
+
 def timed(command: str) -> Run:
     """Wall time and peak resident memory of a shell command, start-up included."""
     with tempfile.NamedTemporaryFile("r") as report:
@@ -72,8 +78,7 @@ def race(
     runs: list[list[Run]] = [[] for _ in commands]
     for number in range(rounds):
         for position, command in enumerate(commands):
-            remove(output)
-            os.sync()
+            clear(output)
             prepare()
             runs[position].append(timed(command))
             if number == 0:

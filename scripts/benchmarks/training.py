@@ -1,25 +1,27 @@
-"""``load``, ``save`` and the pause of ``async_save`` on 2 ranks, each beside DCP's. The better of two runs counts."""
+"""``load``, ``save`` and the pause of ``async_save`` on 2 ranks, each in turn with DCP's."""
 
-import json
-import shutil
+import pickle
+import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import Placement, Replicate, Shard, distribute_tensor
 from zlib_ng.zlib_ng import crc32
 
 import reshard
-from benchmarks.workloads import Workload
+from benchmarks.measure import Row, clear, warm
+from benchmarks.outputs import check_output
+from benchmarks.workloads import DENSE, MOE, Workload
 
-Row = tuple[str, str, float, float]  # job, peer, the peer's seconds, ours
 RANKS = 2
-RUNS = 2
 
 
 def on_dim_0(name: str, shape: tuple[int, ...]) -> Placement:
@@ -30,99 +32,108 @@ def for_tp(name: str, shape: tuple[int, ...]) -> Placement:
     return Replicate() if len(shape) == 1 else Shard(1 if "o_proj" in name or "down_proj" in name else 0)
 
 
+def timed(call: Callable[[], object]) -> float:
+    """Until the slowest rank returns. If that is with a future, the rest is waited for and not counted."""
+    dist.barrier()
+    started = time.perf_counter()
+    result = call()
+    seconds = torch.tensor(time.perf_counter() - started)
+    if isinstance(result, Future):
+        result.result()
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return float(seconds)
+
+
+def medians(rounds: Sequence[Sequence[float]]) -> list[float]:
+    return [statistics.median(own) for own in zip(*rounds, strict=True)]
+
+
 class State:
     """A rank's shards of a workload, which can tell whether they hold the right values."""
 
     def __init__(self, workload: Workload, mesh: DeviceMesh, place: Callable[[str, tuple[int, ...]], Placement]):
-        self.tensors: dict[str, DTensor] = {}
-        for name, shape in workload.shapes.items():
-            self.tensors[name] = distribute_tensor(
-                workload.tensor(name), mesh, [place(name, shape)], src_data_rank=None
-            )
+        self.workload = workload
+        self.tensors = {
+            name: distribute_tensor(workload.tensor(name), mesh, [place(name, shape)], src_data_rank=None)
+            for name, shape in workload.shapes.items()
+        }
         self._right = self._checksums()
 
     def _checksums(self) -> list[int]:
         return [crc32(tensor.to_local().contiguous().view(torch.uint8).numpy()) for tensor in self.tensors.values()]
 
-    def time_load(self, load: Callable[[dict[str, DTensor]], object]) -> float:
-        seconds = []
-        for _ in range(RUNS):
-            for tensor in self.tensors.values():
-                tensor.to_local().zero_()
-            seconds.append(timed(lambda: load(self.tensors))[0])
-            if self._checksums() != self._right:
-                raise SystemExit("A load gave wrong values.")
-        return min(seconds)
+    def time_load(self, load: Callable[..., object], source: Path) -> float:
+        for tensor in self.tensors.values():
+            tensor.to_local().zero_()
+        warm(source)
+        seconds = timed(lambda: load(self.tensors, source))
+        assert self._checksums() == self._right, "A load gave wrong values."
+        return seconds
 
-    def time_save(
-        self, save: Callable[[dict[str, DTensor], Path], object], source: Path, target: Path, runs: int = RUNS
-    ) -> list[float]:
-        """Until ``save`` returns. If that is with a future, the rest is not counted."""
-        seconds = []
-        for _ in range(runs):
-            elapsed, future = timed(lambda: save(self.tensors, target))
-            seconds.append(elapsed)
-            if hasattr(future, "result"):
-                future.result()
-            if dist.get_rank() == 0:
-                if not reshard.diff(source, target).equal:
-                    raise SystemExit("A save gave wrong values.")
-                shutil.rmtree(target)
+    def time_save(self, save: Callable[..., object], target: Path, *, check: bool = False) -> float:
+        seconds = timed(lambda: save(self.tensors, target))
+        if dist.get_rank() == 0:
+            if check:
+                check_output(self.workload, target)
+            clear(target)
         return seconds
 
 
-def timed(call: Callable[[], object]) -> tuple[float, object]:
-    """The time of the slowest rank."""
-    dist.barrier()
-    started = time.perf_counter()
-    result = call()
-    seconds = torch.tensor(time.perf_counter() - started)
-    dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    return float(seconds), result
+def dcp_load(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    dcp.load(tensors, checkpoint_id=path)
 
 
-def rows_of(workload: Workload, source: Path, scratch: Path) -> list[Row]:
-    mesh, side_group = init_device_mesh("cpu", (RANKS,)), dist.new_group()
-    rows, name, converted, saved = [], workload.name, scratch / "converted.zarr", scratch / "saved"
+def dcp_save(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    dcp.save(tensors, checkpoint_id=path)
 
-    def compare_loads(state: State, cut: str) -> float:
-        peer = state.time_load(lambda tensors: dcp.load(tensors, checkpoint_id=source))
-        ours = state.time_load(lambda tensors: reshard.load(tensors, source))
-        rows.append((f"load {name} from DCP, {cut}", "dcp.load", peer, ours))
-        return peer
 
-    compare_loads(State(workload, mesh, for_tp), "cut for tp")
+def dcp_async_save(group: dist.ProcessGroup, tensors: dict[str, torch.Tensor], path: Path) -> object:
+    return dcp.async_save(tensors, checkpoint_id=path, process_group=group)
+
+
+def rows_of(workload: Workload, source: Path, scratch: Path, rounds: int) -> Iterator[Row]:
+    mesh, name = init_device_mesh("cpu", (RANKS,)), workload.name
+    loads = [(dcp_load, source), (reshard.load, source), (reshard.load, scratch / "converted.zarr")]
+
+    state = State(workload, mesh, for_tp)
+    peer, ours = medians([[state.time_load(*load) for load in loads[:2]] for _ in range(rounds)])
+    yield Row(f"load {name} from DCP, cut for tp", "dcp.load", peer, ours)
+
+    del state
     state = State(workload, mesh, on_dim_0)
-    peer = compare_loads(state, "cut on dim 0")
-    ours = state.time_load(lambda tensors: reshard.load(tensors, converted))
-    rows.append((f"load {name} from zarr, cut on dim 0", "dcp.load", peer, ours))
+    peer, ours, from_zarr = medians([[state.time_load(*load) for load in loads] for _ in range(rounds)])
+    yield Row(f"load {name} from DCP, cut on dim 0", "dcp.load", peer, ours)
+    yield Row(f"load {name} from zarr, cut on dim 0", "reshard.load from DCP", ours, from_zarr)
 
-    peer = min(state.time_save(lambda tensors, path: dcp.save(tensors, checkpoint_id=path), source, saved))
-    rows.append((f"save {name}", "dcp.save", peer, min(state.time_save(reshard.save, source, saved))))
+    saves = {
+        f"save {name}": ("dcp.save", dcp_save, reshard.save),
+        f"pause of a repeated async_save of {name}": (
+            "dcp.async_save",
+            partial(dcp_async_save, dist.new_group()),
+            reshard.async_save,
+        ),
+    }
+    for job, (peer_name, theirs, own) in saves.items():
+        state.time_save(theirs, scratch / "saved")  # a job saves again and again, so the first does not count
+        state.time_save(own, scratch / "saved", check=True)
+        times = [[state.time_save(save, scratch / "saved") for save in (theirs, own)] for _ in range(rounds)]
+        yield Row(job, peer_name, *medians(times))
 
-    def dcp_async_save(tensors: dict[str, DTensor], path: Path) -> object:
-        return dcp.async_save(tensors, checkpoint_id=path, process_group=side_group)
 
-    peer, ours = (
-        min(state.time_save(save, source, saved, 1 + RUNS)[1:]) for save in (dcp_async_save, reshard.async_save)
-    )
-    rows.append((f"pause of a repeated async_save of {name}", "dcp.async_save", peer, ours))
-    return rows
-
-
-def on_rank(rank: int, workload: Workload, source: Path, scratch: Path) -> None:
+def on_rank(rank: int, workload: Workload, source: Path, scratch: Path, rounds: int) -> None:
     torch.set_num_threads(1)  # as under torchrun
     dist.init_process_group("gloo", f"file://{scratch}/store", world_size=RANKS, rank=rank)
-    rows = rows_of(workload, source, scratch)
+    rows = list(rows_of(workload, source, scratch, rounds))
     if rank == 0:
-        (scratch / "rows.json").write_text(json.dumps(rows))
+        (scratch / "rows").write_bytes(pickle.dumps(rows))
     dist.destroy_process_group()
 
 
-def measure(workload: Workload, folder: Path) -> list[Row]:
-    source = workload.saved_in(folder)
-    with tempfile.TemporaryDirectory(dir=folder) as name:
-        scratch = Path(name)
-        reshard.convert(source, scratch / "converted.zarr")
-        torch.multiprocessing.spawn(on_rank, (workload, source, scratch), RANKS)
-        return [tuple(row) for row in json.loads((scratch / "rows.json").read_text())]
+def training_jobs(folder: Path, rounds: int) -> Iterator[Row]:
+    for workload in (DENSE, MOE):
+        source = workload.saved_in(folder)
+        with tempfile.TemporaryDirectory(dir=folder) as name:
+            scratch = Path(name)
+            reshard.convert(source, scratch / "converted.zarr")
+            torch.multiprocessing.spawn(on_rank, (workload, source, scratch, rounds), RANKS)
+            yield from pickle.loads((scratch / "rows").read_bytes())
