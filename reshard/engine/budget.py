@@ -1,9 +1,12 @@
 """How many threads a run gets, and how large their buffers are."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from reshard.errors import InvalidError
+from reshard.sharding.box import ceil_div
 from reshard.text import format_size, parse_size
 
 DEFAULT_MAX_MEMORY = 256 << 20
@@ -13,6 +16,8 @@ MIN_MEMORY = 1 << 20
 BUFFERS_PER_THREAD = 8
 _BEST_BAND = 4 << 20  # large enough to hide Python's overhead, small enough to stay in the processor's cache
 _SMALL_BAND = 1 << 20  # below this, fewer threads are better than smaller bands
+_MAX_THREADS = 16
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def size_in_bytes(size: int | str, option: str) -> int:
@@ -23,13 +28,19 @@ def size_in_bytes(size: int | str, option: str) -> int:
 
 
 def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that this process may run on, or fewer if its container has a smaller quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # no cgroup v2, or a quota of "max"
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        cores = min(cores, ceil_div(quota, period))
+    return cores
 
 
 @dataclass(frozen=True)
 class Budget:
     threads: int
     band_bytes: int
+    spare_threads: int = 0  # that join in where the others mostly wait for a network
 
     @staticmethod
     def within(max_memory: int | str = DEFAULT_MAX_MEMORY, cores: int | None = None) -> "Budget":
@@ -38,10 +49,15 @@ class Budget:
         if limit < MIN_MEMORY:
             raise InvalidError(f"--max-memory of {format_size(limit)} is too little. Give at least 1MiB.")
         # More threads than cores, as some always wait for the disk; not many more, as they share the GIL.
-        wanted = min(2 * (cores or available_cores()), 16)
+        wanted = min(2 * (cores or available_cores()), _MAX_THREADS)
         threads = max(1, min(wanted, limit // (BUFFERS_PER_THREAD * _SMALL_BAND)))
-        return Budget(threads, min(_BEST_BAND, limit // (BUFFERS_PER_THREAD * threads)) // 4096 * 4096)
+        band_bytes = min(_BEST_BAND, limit // (BUFFERS_PER_THREAD * threads)) // 4096 * 4096
+        return Budget(threads, band_bytes, min(limit // (BUFFERS_PER_THREAD * band_bytes), _MAX_THREADS) - threads)
+
+    @property
+    def max_threads(self) -> int:
+        return self.threads + self.spare_threads
 
     @property
     def peak_bytes(self) -> int:
-        return self.threads * BUFFERS_PER_THREAD * self.band_bytes
+        return self.max_threads * BUFFERS_PER_THREAD * self.band_bytes

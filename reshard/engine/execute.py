@@ -16,17 +16,18 @@ from reshard.checkpoint.tensor import Tensor
 from reshard.engine.budget import Budget
 from reshard.engine.checksums import Ledger, OnMismatch, OpenBlock, raise_mismatch
 from reshard.engine.jobs import FillJob, Job
-from reshard.engine.plan import Task, tasks
+from reshard.engine.plan import Task, is_remote, tasks
 from reshard.engine.prefetch import prefetch
 from reshard.engine.reader import Reader
 from reshard.engine.threads import share
 from reshard.sharding.box import Box
+from reshard.storage.folder import Target
 
 T = TypeVar("T")
 Advance = Callable[[int], None]  # told of each task's bytes, from any thread
 
 _MAX_SLICE_OVERREAD = 2 << 20
-_SMALL_BAND = 256 << 10  # tasks of such bands take turns: their threads would only pass the GIL back and forth
+_SMALL_BAND = 256 << 10  # off a network, tasks of such bands take turns: threads would only pass the GIL around
 
 
 @dataclass(eq=False)
@@ -36,7 +37,6 @@ class _Running:
     number: int
     ledger: Ledger
     bytes_left: int
-    remote: bool
 
 
 class Executor:
@@ -44,7 +44,7 @@ class Executor:
 
     def __init__(self, budget: Budget, on_mismatch: OnMismatch = raise_mismatch) -> None:
         self.budget, self._on_mismatch = budget, on_mismatch
-        self._readers = [Reader(budget.band_bytes) for _ in range(budget.threads)]
+        self._readers = [Reader(budget.band_bytes) for _ in range(budget.max_threads)]
 
     @property
     def bytes_read(self) -> int:
@@ -65,27 +65,27 @@ class Executor:
         parcels: Mapping[int, Sequence[Job]],
         finished: Callable[[int, list[OpenBlock]], None],
         advance: Advance | None = None,
-        *,
-        in_step: bool = False,
+        target: Target | None = None,
     ) -> None:
         """Run groups of jobs, with no pause between them. ``finished`` gets each one's number and unchecked blocks.
 
-        With ``in_step`` no thread runs far ahead of another, for a target that must put their writes in order.
+        ``target`` is where the jobs write, if not to memory.
         """
         lock, turn = threading.Lock(), threading.Lock()
+        fetches = is_remote((tensor, job.box) for jobs in parcels.values() for job in jobs for tensor in job.sources)
+        waits = fetches or bool(target and target.remote)
 
         def all_tasks() -> Iterator[tuple[_Running, Task]]:
             for number, jobs in parcels.items():
-                nbytes = sum(job.nbytes for job in jobs)
-                parcel = _Running(number, Ledger(self._on_mismatch), nbytes, _reads_remote(jobs))
-                for task in tasks(jobs, self.budget.band_bytes) if nbytes else [Task([], 0)]:
+                parcel = _Running(number, Ledger(self._on_mismatch), sum(job.nbytes for job in jobs))
+                for task in tasks(jobs, self.budget.band_bytes) if parcel.bytes_left else [Task([], 0)]:
                     yield parcel, task
 
         def run_task(reader: Reader, item: tuple[_Running, Task]) -> None:
             parcel, (bands, nbytes) = item
             reader.ledger = parcel.ledger
-            with turn if nbytes < len(bands) * _SMALL_BAND and not parcel.remote else nullcontext():
-                _run_bands(bands, reader, parcel.remote)
+            with turn if nbytes < len(bands) * _SMALL_BAND and not waits else nullcontext():
+                _run_bands(bands, reader, fetches)
             with lock:
                 parcel.bytes_left -= nbytes
                 last = not parcel.bytes_left
@@ -94,7 +94,8 @@ class Executor:
             if advance:
                 advance(nbytes)
 
-        self.share(all_tasks(), run_task, in_step=in_step)
+        # A sequential target must put the threads' writes in order, so none may run far ahead of another.
+        share(all_tasks(), self._workers(run_task, waits), in_step=bool(target and target.sequential))
 
     def settle(self, blocks: Iterable[OpenBlock]) -> None:
         def settle_block(reader: Reader, block: OpenBlock) -> None:
@@ -103,20 +104,16 @@ class Executor:
 
         self.share(blocks, settle_block)
 
-    def share(self, items: Iterable[T], work: Callable[[Reader, T], None], *, in_step: bool = False) -> None:
-        share(items, [partial(work, reader) for reader in self._readers], in_step=in_step)
+    def share(self, items: Iterable[T], work: Callable[[Reader, T], None]) -> None:
+        share(items, self._workers(work, waits=False))
+
+    def _workers(self, work: Callable[[Reader, T], None], waits: bool) -> list[Callable[[T], None]]:
+        return [partial(work, reader) for reader in (self._readers if waits else self._readers[: self.budget.threads])]
 
 
-def _reads_remote(jobs: Sequence[Job]) -> bool:
-    """Judged by the first piece, as a checkpoint lies in one place."""
-    job = next((job for job in jobs if job.nbytes), None)
-    pieces = [next(tensor.pieces(job.box)) for tensor in job.sources] if job else []
-    return any(leaf.extent.blob.remote for piece in pieces for leaf, _ in piece.stored_arrays())
-
-
-def _run_bands(bands: list[tuple[Job, Box]], reader: Reader, remote: bool) -> None:
+def _run_bands(bands: list[tuple[Job, Box]], reader: Reader, fetches: bool) -> None:
     with ExitStack() as stack:
-        if remote:
+        if fetches:
             pieces = (piece for job, band in bands for tensor in job.sources for piece in tensor.pieces(band))
             reader.prefetched = prefetch(pieces, [stack.enter_context(reader.buffer()) for _ in range(2)])
             stack.callback(reader.prefetched.clear)

@@ -1,7 +1,8 @@
 """Planning: what a run will read, and its division into tasks. Nothing here touches tensor data."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from reshard.checkpoint.tensor import Tensor
@@ -43,9 +44,9 @@ class Survey:
     def blobs(self) -> set[Blob]:
         return {extent.blob for extent in self.extents}
 
-    def add(self, tensor: Tensor, box: Box | None = None) -> None:
+    def add(self, tensor: Tensor, box: Box) -> None:
         """Look up every piece, which proves the box covered and its shards present and shaped as declared."""
-        for piece in tensor.pieces(tensor.box if box is None else box):
+        for piece in tensor.pieces(box):
             for leaf, shape in piece.stored_arrays():
                 extent = leaf.extent
                 if extent.crcs or not isinstance(extent.blob, Memory):
@@ -56,15 +57,20 @@ class Survey:
 
 
 def survey(tensors: Iterable[Tensor]) -> Survey:
-    found, pending = Survey(), iter(tensors)
-    for tensor in pending:
-        found.add(tensor)
-        if found.extents:
-            break
-    rest = list(pending)
-    if any(blob.remote for blob in found.blobs):
-        # Each lookup waits for a network. Tensors remember what they have looked up.
-        share(rest, [lambda tensor: Survey().add(tensor)] * REQUESTS_AT_ONCE)
-    for tensor in rest:
-        found.add(tensor)
+    found, wanted = Survey(), [(tensor, tensor.box) for tensor in tensors]
+    if is_remote(wanted):
+        look_up(wanted)
+    for tensor, box in wanted:
+        found.add(tensor, box)
     return found
+
+
+def look_up(wanted: Sequence[tuple[Tensor, Box]]) -> None:
+    """Prove the pieces of these boxes present and shaped as declared. Tensors remember what they have looked up."""
+    share(wanted, [lambda item: list(item[0].pieces(item[1]))] * (REQUESTS_AT_ONCE if is_remote(wanted) else 1))
+
+
+def is_remote(wanted: Iterable[tuple[Tensor, Box]]) -> bool:
+    """Whether reading these boxes waits for a network. A few tell, as a checkpoint lies in one place."""
+    pieces = (piece for tensor, box in wanted for piece in islice(tensor.pieces(box), 1))
+    return any(leaf.extent.blob.remote for piece in islice(pieces, 8) for leaf, _ in piece.stored_arrays())

@@ -1,4 +1,4 @@
-"""Reading ahead from an object store: a task's ranges are merged where they are neighbours, and fetched at once."""
+"""Reading ahead over a network: a task's ranges are merged where they are neighbours, and fetched at once."""
 
 from __future__ import annotations
 

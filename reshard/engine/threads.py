@@ -52,6 +52,10 @@ def share(items: Iterable[T], workers: Sequence[Callable[[T], object]], *, in_st
     The first error, or Ctrl-C, stops them all before it is raised. With ``in_step``, an item starts only when all
     that are two rounds before it are done.
     """
+    if len(workers) == 1:
+        for item in items:
+            workers[0](item)
+        return
     items = iter(items)
     first = list(islice(items, len(workers)))
     queue = _Queue(chain(first, items), 2 * len(workers) if in_step else None)

@@ -74,7 +74,7 @@ class SinkWriter:
                 _write_parts(staging, self.sink.footers(), files)
             finished(number, [job.written for job in jobs[number]], unchecked)
 
-        self.executor.run_parcels(jobs, finish, advance, in_step=self.target.sequential)
+        self.executor.run_parcels(jobs, finish, advance, self.target)
 
     def blocks(self, number: int, written: list[Written]) -> Iterator[tuple[Slot, int, int, int]]:
         """The slot, start, length and CRC of each block that a parcel wrote."""

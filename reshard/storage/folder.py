@@ -104,6 +104,11 @@ class Target(ABC):
 
     sequential = False  # each file has one writer, who writes it front to back
 
+    @property
+    def remote(self) -> bool:
+        """Whether each write waits for a network."""
+        return True
+
     @abstractmethod
     def begin(self, plan: str | None = None, *, resume: bool = False, shared: bool = True) -> Staging:
         """Start writing, as the one process that will commit.

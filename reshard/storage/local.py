@@ -9,9 +9,10 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 
 from reshard.errors import ReshardError, damaged
+from reshard.storage import posix
 from reshard.storage.blob import Blob, Bytes
 from reshard.storage.folder import Folder
-from reshard.storage.posix import Descriptor, will_need
+from reshard.storage.posix import Descriptor
 
 MAX_OPEN_FILES = 64  # for each checkpoint; macOS allows a process 256 in all
 _SMALL_READ = 64 << 10
@@ -38,8 +39,8 @@ def _unreadable(path: object, error: OSError) -> ReshardError:
 
 
 class LocalFile(Blob):
-    def __init__(self, path: str, opener: _Opener) -> None:
-        self.name = path
+    def __init__(self, path: str, opener: _Opener, remote: bool) -> None:
+        self.name, self.remote = path, remote
         self._open = opener
         self._size, self._version = -1, ""
         self._last_header, self._window = -_READ_AHEAD, -1
@@ -88,7 +89,7 @@ class LocalFile(Blob):
         """Headers that lie close together mean small shards, whose file a disk gives far sooner in one sweep."""
         if _SMALL_READ // 16 < abs(offset - self._last_header) < 4 * _SMALL_READ:
             self._window = offset // _READ_AHEAD
-            will_need(handle.fd, self._window * _READ_AHEAD, 2 * _READ_AHEAD)
+            posix.will_need(handle.fd, self._window * _READ_AHEAD, 2 * _READ_AHEAD)
 
     def read_into(self, offset: int, out: Bytes) -> None:
         try:
@@ -108,6 +109,10 @@ class LocalFolder(Folder):
         self._prefix = str(path / "_")[:-1]  # pathlib takes too long for each of many chunks
         self._open = opener or lru_cache(MAX_OPEN_FILES)(_open_unchanged)
         self._blobs: dict[str, LocalFile] = {}
+
+    @cached_property
+    def _remote(self) -> bool:
+        return posix.network_file_system(self.path) is not None
 
     @cached_property
     def _listing(self) -> tuple[dict[str, None], dict[str, None]]:
@@ -132,7 +137,10 @@ class LocalFolder(Folder):
 
     def file(self, key: str) -> LocalFile:
         blob = self._blobs.get(key) if isinstance(key, str) else None
-        return blob or self._blobs.setdefault(self.check_key(key), LocalFile(self._prefix + key, self._open))
+        if blob is None:
+            path = self._prefix + self.check_key(key)
+            blob = self._blobs.setdefault(key, LocalFile(path, self._open, self._remote))
+        return blob
 
     def folder(self, key: str) -> LocalFolder:
         return LocalFolder(self.path / self.check_key(key), self._open)

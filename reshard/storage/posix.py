@@ -9,7 +9,17 @@ from pathlib import Path
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _AT_FDCWD = -100
-_NFS_MAGIC = 0x6969
+_NETWORK_FILE_SYSTEMS = {  # by the type that statfs gives
+    0x6969: "nfs",
+    0x0BD00BD0: "lustre",
+    0x47504653: "gpfs",
+    0x19830326: "beegfs",
+    0x00C36400: "ceph",
+    0xAAD7AAEA: "panfs",
+    0xFF534D42: "cifs",
+    0xFE534D42: "smb2",
+    0x65735546: "fuse",  # on a cluster, nearly always a mounted bucket
+}
 _RENAME_EXCHANGE = 2
 _SYNC_FILE_RANGE_WAIT_BEFORE = 1
 _SYNC_FILE_RANGE_WRITE = 2
@@ -88,13 +98,13 @@ def sync_file_system(fd: int) -> bool:
     return True
 
 
-def is_nfs(path: Path) -> bool:
-    """Whether ``path``, which need not exist yet, lies on NFS. Only Linux says."""
+def network_file_system(path: Path) -> str | None:
+    """The name of the one that ``path``, which need not exist yet, lies on. Only Linux says."""
     if sys.platform != "linux" or _statfs is None:
-        return False
+        return None
     status = (ctypes.c_long * 32)()  # struct statfs starts with the type
     existing = next(place for place in (path, *path.absolute().parents) if os.path.exists(place))
-    return not _statfs(bytes(existing), status) and status[0] == _NFS_MAGIC
+    return None if _statfs(bytes(existing), status) else _NETWORK_FILE_SYSTEMS.get(status[0])
 
 
 def exchange(a: Path, b: Path) -> bool:

@@ -73,7 +73,7 @@ class LocalWriter(Staging):
         self._journal = self.work / "notes" / uuid.uuid4().hex
         self._journal_lock = threading.Lock()
         # Unless a write is synchronous, an NFS client may widen it to whole pages, over another machine's bytes.
-        self._files = LocalFiles(self.root, os.O_DSYNC if shared and posix.is_nfs(target) else 0)
+        self._files = LocalFiles(self.root, os.O_DSYNC if shared and posix.network_file_system(target) == "nfs" else 0)
 
     def reserve(self, sizes: Mapping[str, int]) -> None:
         with self._writing:
@@ -236,6 +236,10 @@ class LocalStaging(LocalWriter):
 class LocalTarget(Target):
     path: Path
     overwrite: bool = False
+
+    @property
+    def remote(self) -> bool:
+        return posix.network_file_system(self.path) is not None
 
     def begin(self, plan: str | None = None, *, resume: bool = False, shared: bool = True) -> LocalStaging:
         return LocalStaging(self.path, overwrite=self.overwrite, plan=plan, resume=resume, shared=shared)

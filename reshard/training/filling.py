@@ -6,11 +6,10 @@ from collections.abc import Mapping
 
 import torch
 
-from reshard.checkpoint.tensor import Tensor
 from reshard.engine.checksums import OpenBlock
 from reshard.engine.jobs import Job
+from reshard.engine.plan import look_up
 from reshard.ops.team import Team
-from reshard.sharding.box import Box
 from reshard.training.matching import Fill
 from reshard.training.memory import TileKey, fill_job, follow_training, lend
 from reshard.training.peers import Peers
@@ -20,12 +19,6 @@ _CHEAP_BLOCK = 1 << 20  # the rest of a block of this size is read sooner than t
 
 _Fragment = tuple[int, int, int]  # start, stop, CRC
 _BlockKey = tuple[str, int, int, int]
-
-
-def checked_job(name: str, source: Tensor, box: Box, out: torch.Tensor) -> Job:
-    """Making it checks all that can be checked without reading elements."""
-    list(source.pieces(box))  # which proves them present and shaped as declared
-    return fill_job(name, source, box, out)
 
 
 def _key(block: OpenBlock) -> _BlockKey:
@@ -70,15 +63,16 @@ class Filling:
         for name, (source, target) in self._fills.items():
             parts = target.parts()
             if name not in shared or shared[name][1].spread.copies == 1:
-                self._own += (checked_job(name, source, box, out) for box, out in parts.items())
+                self._own += (fill_job(name, source, box, out) for box, out in parts.items())
                 continue
             number, planned = shared[name]
             for tile, box in planned.spread.own:
                 if planned.spread.mover(tile, planned.turn) == rank:
-                    self._own.append(checked_job(name, source, box, parts[box]))
+                    self._own.append(fill_job(name, source, box, parts[box]))
                     self._lent[number, tile] = name, parts[box]
                 else:
                     self._fetched.append(fill_job(name, held[name], box, parts[box]))
+        look_up([(job.tensor, job.box) for job in self._own])
 
     def run(self) -> int:
         """Fill the tensors and check the checksums, in steps of the team. Returns the bytes read from storage."""

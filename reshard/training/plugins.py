@@ -24,6 +24,7 @@ from torch.futures import Future
 
 from reshard.engine.budget import Budget
 from reshard.engine.execute import Executor
+from reshard.engine.plan import look_up
 from reshard.errors import DamagedError, ReshardError
 from reshard.ops.reading import Reading, apply_reading, open_source
 from reshard.ops.to_torch import torch_dtype
@@ -31,11 +32,10 @@ from reshard.sharding.box import Box
 from reshard.sharding.metadata import LocalShard, ShardMetadata
 from reshard.storage.places import PathLike
 from reshard.training.exporting import Output
-from reshard.training.filling import checked_job
 from reshard.training.gathering import Contents
 from reshard.training.live import Describer
 from reshard.training.matching import fitted
-from reshard.training.memory import follow_training
+from reshard.training.memory import fill_job, follow_training
 from reshard.training.per_rank import PerRank
 from reshard.training.saving import Saving
 from reshard.training.stored import Identity
@@ -219,7 +219,8 @@ class StorageReader(dcp.StorageReader):
             targets.append((item, planner.resolve_tensor(item)))
             live = describer.describe(name, targets[-1][1])
             source = fitted(name, crop(self._checkpoint.tensors[name], _box(item.storage_offsets, item.lengths)), live)
-            jobs += [checked_job(name, source, box, out) for box, out in live.parts().items()]
+            jobs += [fill_job(name, source, box, out) for box, out in live.parts().items()]
+        look_up([(job.tensor, job.box) for job in jobs])
         follow_training(tensor for _, tensor in targets)
         Executor(Budget.within()).run(jobs)
         for item, tensor in targets:

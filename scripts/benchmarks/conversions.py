@@ -111,7 +111,7 @@ def zero_job(folder: Path, rounds: int) -> Iterator[Row]:
     """The fp32 weights out of a real ZeRO-3 checkpoint of 4 ranks and about 150 million parameters."""
     python, case, output = framework_python("deepspeed", "deepspeed==0.20.3"), folder / "zero3", folder / "output"
     if not (case / "expected.safetensors").exists():
-        sizes = ["--stage=3", "--world=4", "--vocab=100000", "--dim=1024", "--ffn=16384", "--steps=1"]
+        sizes = ["--stage=3", "--world=4", "--vocab=100000", "--dim=1024", "--ffn=16384", "--steps=1", "--dtype=fp32"]
         sizes.append('--zero={"reduce_bucket_size": 50000000, "allgather_bucket_size": 50000000}')
         subprocess.run(
             [python, "-m", "tests.formats.deepspeed.gen_deepspeed", case, *sizes], check=True, capture_output=True
