@@ -64,6 +64,7 @@ class Format:
     suffixes: tuple[str, ...] = ()  # of a target's name, that stand for this format
     sharded: bool = False  # whether a target has shards, and so takes a mesh
     one_file: bool = False
+    own_files: str | None = None  # if all its files lie at the top of its folder: a pattern for their names
 
 
 def warn_of_dropped_objects(checkpoint: Checkpoint, format_name: str) -> None:

@@ -17,10 +17,10 @@ from reshard.errors import DamagedError, ReshardError, damaged, parsing, warn
 from reshard.formats import safetensors
 from reshard.formats.assets import WEIGHT_SUFFIXES, asset_documents, find_assets
 from reshard.formats.base import Format, Sink, Source, WriteOptions, warn_of_dropped_objects
+from reshard.formats.downloads import UNFINISHED_SUFFIXES, finished_file
 from reshard.formats.parts import joined
 from reshard.formats.placeholders import refuse_placeholder
 from reshard.formats.pytorch import save_file
-from reshard.formats.pytorch.downloads import UNFINISHED_SUFFIXES, finished_file
 from reshard.storage.folder import Folder
 from reshard.text import some
 from reshard.transforms.ties import without_tied_head
@@ -222,4 +222,4 @@ def _write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
     return replace(sink, documents=documents)
 
 
-FORMAT: Format = Format("hf", _detect, _read, _write)
+FORMAT: Format = Format("hf", _detect, _read, _write, own_files=r"\w*model\b.*\.(safetensors|bin)")

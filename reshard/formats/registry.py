@@ -8,7 +8,10 @@ from reshard.formats.foreign_zarr import format as foreign_zarr
 from reshard.formats.megatron import format as megatron
 from reshard.formats.native import format as native
 from reshard.formats.orbax import format as orbax
-from reshard.formats.pytorch import accelerate, dcp, hf_shards, rank_files, save_file
+from reshard.formats.pytorch import accelerate, save_file
+from reshard.formats.pytorch.dcp import format as dcp
+from reshard.formats.pytorch.dcp import hf_shards
+from reshard.formats.pytorch.rank_files import format as rank_files
 from reshard.formats.ranks import format as ranks
 
 FORMATS: tuple[Format, ...] = (

@@ -17,8 +17,8 @@ from reshard.checkpoint.tensor import MAX_DIMS, Tensor, WholeTensor
 from reshard.engine.jobs import Slot, Transfer
 from reshard.errors import DamagedError, ReshardError, damaged, parsing, warn
 from reshard.formats.base import Format, Part, Sink, Source, WriteOptions, warn_of_dropped_objects
+from reshard.formats.downloads import finished_file
 from reshard.formats.placeholders import refuse_placeholder
-from reshard.formats.pytorch.downloads import finished_file
 from reshard.sharding.box import Shape
 from reshard.storage.blob import Blob, Extent, Memory
 

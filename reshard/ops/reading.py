@@ -5,21 +5,22 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Literal, TypedDict
+from typing import TYPE_CHECKING, Literal, TypedDict
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.dtypes import parse_float_dtype
 from reshard.errors import InvalidError
 from reshard.formats.base import Source
 from reshard.formats.detect import find
-from reshard.formats.ranks.from_layout import read_with_layout
-from reshard.ops.recipes import ConfigLike, RecipeLike, apply_recipe
 from reshard.storage.places import PathLike, locate_together
 from reshard.text import suggest
 from reshard.transforms.cast import cast_floats
-from reshard.transforms.place import LayoutLike
 from reshard.transforms.rename import Renames, rename
 from reshard.transforms.select import FirstReplica, chosen, strip_prefix
+
+if TYPE_CHECKING:  # layouts and recipes load only for the runs that have one
+    from reshard.ops.recipes import ConfigLike, RecipeLike
+    from reshard.sharding.layout import LayoutLike
 
 Patterns = str | Sequence[str] | None
 
@@ -68,6 +69,8 @@ def open_source(path: PathLike, reading: Reading | None = None) -> Checkpoint:
     check_reading(reading)
     source = Source(*locate_together(path, other_folders(reading)))
     if (layout := reading.get("from_layout")) is not None:
+        from reshard.formats.ranks.from_layout import read_with_layout
+
         return read_with_layout(source, layout)
     format, source = find(source)
     return format.read(replace(source, fill_missing_chunks=reading.get("missing_chunks") == "fill"))
@@ -101,6 +104,8 @@ def apply_changes(checkpoint: Checkpoint, reading: Reading, stored: Checkpoint) 
     if rules := reading.get("rename"):
         checkpoint = rename(checkpoint, rules)
     if (recipe := reading.get("recipe")) is not None:
+        from reshard.ops.recipes import apply_recipe
+
         checkpoint = apply_recipe(checkpoint, recipe, reading.get("config"), stored)
     if (dtype := reading.get("dtype")) is not None:
         checkpoint = cast_floats(checkpoint, parse_float_dtype(dtype), patterns(reading.get("keep_dtype")))

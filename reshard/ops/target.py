@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 from reshard.engine.budget import DEFAULT_MAX_MEMORY
 from reshard.errors import ReshardError
 from reshard.formats.assets import find_assets, holds_assets
-from reshard.formats.base import Source
+from reshard.formats.base import Format, Source
 from reshard.formats.detect import format_of, step_of
 from reshard.storage.folder import Target, already_exists
 from reshard.storage.local import LocalFolder
@@ -16,14 +16,6 @@ from reshard.storage.places import PathLike, local_path, url_of
 from reshard.storage.staging import LocalTarget, is_taken
 from reshard.text import some
 
-# The formats whose files all lie at the top of their folder, and how those are named.
-_FLAT_FORMATS = {
-    "hf": re.compile(r"\w*model\b.*\.(safetensors|bin)"),
-    "dcp": re.compile(r".*\.(distcp|metadata)"),
-    "dcp-hf": re.compile(r"shard-.*\.safetensors"),
-    "ranks": re.compile(r"rank-.*\.safetensors"),
-    "verl": re.compile(r".*rank_\d+\.pt"),
-}
 _TOOL_FOLDERS = ("sharded", "huggingface", ".cache")  # that torch, verl and the hub's client put beside the weights
 
 
@@ -80,22 +72,22 @@ def _check_only_a_checkpoint(path: Path, one_file: bool) -> None:
     if format is None or one_file:
         problem = "is a folder, and the target is one file" if one_file else "is not a checkpoint"
         raise ReshardError(f"{path} {problem}, so --overwrite will not delete it. Choose another target.")
-    if others := _foreign_entries(folder, format.name):
+    if others := _foreign_entries(folder, format):
         raise ReshardError(f"{path} also holds {some(others)}, so --overwrite will not delete it. Move those first.")
 
 
-def _foreign_entries(folder: LocalFolder, format_name: str) -> list[str]:
+def _foreign_entries(folder: LocalFolder, format: Format) -> list[str]:
     """A trainer's output folder, for one, has a model at its top, and the run's logs and other checkpoints inside."""
-    if own_files := _FLAT_FORMATS.get(format_name):
+    if format.own_files:
         known = find_assets(folder).keys() | {name for name in folder.files if name[0] == "." or name.endswith(".json")}
-        files = [name for name in folder.files if name not in known and not own_files.fullmatch(name)]
+        files = [name for name in folder.files if name not in known and not re.fullmatch(format.own_files, name)]
         return files + [name for name in folder.folders if name not in _TOOL_FOLDERS and not holds_assets(name)]
 
     def is_foreign(name: str) -> bool:
         inner = format_of(Source(folder.folder(name)))
         if inner is None or inner.name == "foreign-zarr":  # an array, or some other part
             return name == ".git"
-        return format_name == "zarr" or inner.name in ("hf", "zarr") or step_of(name) is not None
+        return format.name == "zarr" or inner.name in ("hf", "zarr") or step_of(name) is not None
 
     return list(filter(is_foreign, folder.folders))
 

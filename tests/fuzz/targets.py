@@ -12,7 +12,7 @@ from unittest import mock
 import reshard
 from reshard.checkpoint.objects import encode
 from reshard.engine.plan import survey
-from reshard.formats.pytorch import dcp_pickle
+from reshard.formats.pytorch.dcp import metadata_pickle as dcp_pickle
 from reshard.ops.reading import open_source
 
 CORPUS = Path(__file__).parent.parent / "corpus"

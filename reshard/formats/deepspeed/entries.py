@@ -11,9 +11,9 @@ from reshard.checkpoint.paths import EntryPath, flat_name
 from reshard.checkpoint.pieces import in_memory
 from reshard.checkpoint.tensor import WholeTensor
 from reshard.formats.entries import Entries, entries_of
-from reshard.formats.pytorch.entries import as_checkpoint
-from reshard.formats.pytorch.tensors import SavedTensor, saved_tensor
-from reshard.formats.pytorch.values import entry_value
+from reshard.formats.pytorch.saved.entries import as_checkpoint
+from reshard.formats.pytorch.saved.tensors import SavedTensor, saved_tensor
+from reshard.formats.pytorch.saved.values import entry_value
 from reshard.formats.steps import step_array
 from reshard.text import brief
 

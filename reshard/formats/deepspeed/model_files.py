@@ -16,10 +16,10 @@ from reshard.formats.deepspeed.entries import FORMAT_NAME, required_tensor
 from reshard.formats.deepspeed.files import MODEL_FILE, rank_model_file, unsupported
 from reshard.formats.deepspeed.flat import Fragment, Spread, unflattened
 from reshard.formats.entries import Entries, Entry, entries_of
-from reshard.formats.pytorch.archive import load_saved
-from reshard.formats.pytorch.entries import as_checkpoint
 from reshard.formats.pytorch.per_rank import united_value
-from reshard.formats.pytorch.tensors import SavedTensor, as_shape, saved_tensor
+from reshard.formats.pytorch.saved.archive import load_saved
+from reshard.formats.pytorch.saved.entries import as_checkpoint
+from reshard.formats.pytorch.saved.tensors import SavedTensor, as_shape, saved_tensor
 from reshard.formats.unsupported import UnsupportedError
 from reshard.sharding.box import Shape, ceil_div
 from reshard.sharding.specs import unsharded

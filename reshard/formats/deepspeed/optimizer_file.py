@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from reshard.errors import parsing
 from reshard.formats.deepspeed.entries import required_tensor, saved_step
 from reshard.formats.deepspeed.files import unsupported
-from reshard.formats.pytorch.archive import load_saved
-from reshard.formats.pytorch.inert import fields
-from reshard.formats.pytorch.tensors import SavedTensor
+from reshard.formats.pytorch.pickles.inert import fields
+from reshard.formats.pytorch.saved.archive import load_saved
+from reshard.formats.pytorch.saved.tensors import SavedTensor
 from reshard.storage.blob import Blob
 
 EXPECTED = "a ZeRO optimizer file"

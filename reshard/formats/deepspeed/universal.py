@@ -32,7 +32,7 @@ from reshard.formats.deepspeed.files import (
 from reshard.formats.deepspeed.model_files import ModelFiles
 from reshard.formats.deepspeed.optimizer_file import group_steps
 from reshard.formats.entries import Entries, Entry
-from reshard.formats.pytorch.archive import load_saved
+from reshard.formats.pytorch.saved.archive import load_saved
 from reshard.sharding.box import Shape
 from reshard.storage.blob import Blob
 from reshard.storage.folder import Folder

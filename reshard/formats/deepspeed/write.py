@@ -22,8 +22,8 @@ from reshard.formats.deepspeed.files import (
 )
 from reshard.formats.deepspeed.model_files import LAYOUT_KEYS
 from reshard.formats.deepspeed.run_state import RunState, run_state, same_setting
-from reshard.formats.pytorch.archive_writer import ArchiveWriter
-from reshard.formats.pytorch.entries import nested
+from reshard.formats.pytorch.saved.archive_writer import ArchiveWriter
+from reshard.formats.pytorch.saved.entries import nested
 from reshard.formats.steps import step_array, step_count
 from reshard.text import count, some
 

@@ -22,8 +22,8 @@ from reshard.formats.deepspeed.flat import FlatGroup, Fragment, joined_group, sl
 from reshard.formats.deepspeed.model_files import ModelFiles
 from reshard.formats.deepspeed.optimizer_file import EXPECTED, OptimizerFile
 from reshard.formats.entries import Entries, Entry
-from reshard.formats.pytorch.tensors import lazy_tensor, saved_tensor
-from reshard.formats.pytorch.values import entry_value
+from reshard.formats.pytorch.saved.tensors import lazy_tensor, saved_tensor
+from reshard.formats.pytorch.saved.values import entry_value
 from reshard.formats.unsupported import UnsupportedError
 from reshard.sharding.box import Shape
 from reshard.storage.folder import Folder

@@ -6,8 +6,8 @@ from typing import Any
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.objects import Opaque
 from reshard.errors import parsing
-from reshard.formats.pytorch.inert import Global, Inert, fields
-from reshard.formats.pytorch.values import opaque_node
+from reshard.formats.pytorch.pickles.inert import Global, Inert, fields
+from reshard.formats.pytorch.saved.values import opaque_node
 
 ARGS = "args"
 

@@ -14,9 +14,9 @@ from reshard.formats.megatron.legacy import legacy_folder, read_legacy
 from reshard.formats.megatron.read_optimizer import with_named_optimizer
 from reshard.formats.megatron.write import BACKEND_FILE, write
 from reshard.formats.megatron.zarr_backend import read_zarr_backend
-from reshard.formats.pytorch import dcp
-from reshard.formats.pytorch.dcp_write import METADATA
-from reshard.formats.pytorch.tensors import as_shape
+from reshard.formats.pytorch.dcp import format as dcp
+from reshard.formats.pytorch.dcp.write import METADATA
+from reshard.formats.pytorch.saved.tensors import as_shape
 from reshard.storage.blob import Extent
 from reshard.storage.folder import Folder
 

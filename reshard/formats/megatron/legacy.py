@@ -29,9 +29,9 @@ from reshard.formats.megatron.names import (
     OUTPUT_LAYER,
     sharded_object_name,
 )
-from reshard.formats.pytorch.archive import load_saved
-from reshard.formats.pytorch.tensors import lazy_tensor
-from reshard.formats.pytorch.values import entry_value
+from reshard.formats.pytorch.saved.archive import load_saved
+from reshard.formats.pytorch.saved.tensors import lazy_tensor
+from reshard.formats.pytorch.saved.values import entry_value
 from reshard.storage.folder import Folder
 from reshard.text import some
 

@@ -19,10 +19,10 @@ from reshard.formats.megatron.common import COMMON_FILE, with_objects, without
 from reshard.formats.megatron.keys import cut_by_layer, with_distributed_keys
 from reshard.formats.megatron.names import EMBEDDING, EXTRA_STATE, SHARDED_OBJECT, is_megatron_model
 from reshard.formats.megatron.write_optimizer import from_torch_optimizer, in_reshardable_layout
-from reshard.formats.pytorch.dcp_write import write_entries
-from reshard.formats.pytorch.entries import nested
+from reshard.formats.pytorch.dcp.write import write_entries
 from reshard.formats.pytorch.for_torch import values_for_all_ranks
-from reshard.formats.pytorch.values import saved_bytes
+from reshard.formats.pytorch.saved.entries import nested
+from reshard.formats.pytorch.saved.values import saved_bytes
 from reshard.sharding.mesh_spec import MeshShardingSpec
 from reshard.text import some
 

@@ -9,8 +9,8 @@ from reshard.formats.entries import Entries
 from reshard.formats.foreign_zarr.array import Store, ZarrTensor, file_in
 from reshard.formats.foreign_zarr.metadata import V2_ARRAY, array_metadata, load_json
 from reshard.formats.megatron.names import SHARDED_OBJECT
-from reshard.formats.pytorch.archive import load_saved
-from reshard.formats.pytorch.values import entry_value
+from reshard.formats.pytorch.saved.archive import load_saved
+from reshard.formats.pytorch.saved.values import entry_value
 from reshard.storage.blob import Blob
 from reshard.storage.folder import Folder
 from reshard.text import natural_order

@@ -13,10 +13,11 @@ from reshard.errors import DamagedError, warn
 from reshard.formats.assets import WEIGHT_SUFFIXES, find_assets
 from reshard.formats.base import Format, Source
 from reshard.formats.parts import joined
-from reshard.formats.pytorch import dcp, save_file
-from reshard.formats.pytorch.archive import load_saved
+from reshard.formats.pytorch import save_file
+from reshard.formats.pytorch.dcp import format as dcp
 from reshard.formats.pytorch.per_rank import united_value
-from reshard.formats.pytorch.values import entry_value
+from reshard.formats.pytorch.saved.archive import load_saved
+from reshard.formats.pytorch.saved.values import entry_value
 from reshard.storage.blob import Blob
 from reshard.storage.folder import Folder
 from reshard.text import some

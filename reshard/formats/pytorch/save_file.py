@@ -5,17 +5,17 @@ from __future__ import annotations
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.errors import warn
 from reshard.formats.base import Format, Sink, Source, WriteOptions
-from reshard.formats.pytorch.archive import is_saved_file, load_saved
-from reshard.formats.pytorch.archive_writer import ArchiveWriter
-from reshard.formats.pytorch.downloads import finished_file
-from reshard.formats.pytorch.entries import OneRankError, as_checkpoint, nested
+from reshard.formats.downloads import finished_file
 from reshard.formats.pytorch.for_torch import (
     is_weights_only,
     values_for_all_ranks,
     with_implied_head,
     with_numbered_state,
 )
-from reshard.formats.pytorch.rank_set import read_lone_file
+from reshard.formats.pytorch.rank_files.rank_set import read_lone_file
+from reshard.formats.pytorch.saved.archive import is_saved_file, load_saved
+from reshard.formats.pytorch.saved.archive_writer import ArchiveWriter
+from reshard.formats.pytorch.saved.entries import OneRankError, as_checkpoint, nested
 from reshard.storage.blob import Blob
 from reshard.text import some
 

@@ -150,4 +150,4 @@ def _without_lost(checkpoint: Checkpoint, files: _Files, lost: set[int]) -> Chec
     return replace(checkpoint.renamed({name: name for name in checkpoint.names if name not in damage}), damage=damage)
 
 
-FORMAT: Format = Format("ranks", _detect, _read, write, sharded=True)
+FORMAT: Format = Format("ranks", _detect, _read, write, sharded=True, own_files=r"rank-.*\.safetensors")

@@ -9,7 +9,7 @@ from torch.distributed.checkpoint._extension import ZStandard
 
 import reshard
 from reshard.checkpoint.objects import RankValues
-from reshard.formats.pytorch import dcp_items
+from reshard.formats.pytorch.dcp import items as dcp_items
 from tests.support.corpus import copy_of, expected_tensors
 from tests.support.ranks import run_ranks
 from tests.support.tensors import assert_same_tensors

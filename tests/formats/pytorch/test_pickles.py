@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 
 import reshard
 from reshard.checkpoint.objects import Opaque
-from reshard.formats.pytorch import dcp_pickle
-from reshard.formats.pytorch.inert import Global, Inert
-from reshard.formats.pytorch.repickle import dump_inert
-from reshard.formats.pytorch.unpickle import load_inert
+from reshard.formats.pytorch.dcp import metadata_pickle as dcp_pickle
+from reshard.formats.pytorch.pickles.inert import Global, Inert
+from reshard.formats.pytorch.pickles.repickle import dump_inert
+from reshard.formats.pytorch.pickles.unpickle import load_inert
 from tests.support.corpus import checkpoint_of
 
 atoms = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()

@@ -11,9 +11,9 @@ import torch
 
 import reshard
 from reshard.checkpoint.objects import Opaque
-from reshard.formats.pytorch import zip_layout
-from reshard.formats.pytorch.inert import fields
-from reshard.formats.pytorch.values import opaque_node
+from reshard.formats.pytorch.pickles.inert import fields
+from reshard.formats.pytorch.saved import zip_layout
+from reshard.formats.pytorch.saved.values import opaque_node
 from tests.support.tensors import assert_same_tensors, raw
 
 containers = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "pre-zip"])

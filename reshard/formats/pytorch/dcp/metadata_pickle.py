@@ -14,8 +14,8 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
 
-from reshard.formats.pytorch.inert import Global, Inert, Size
-from reshard.formats.pytorch.unpickle import checked_global, load_inert
+from reshard.formats.pytorch.pickles.inert import Global, Inert, Size
+from reshard.formats.pytorch.pickles.unpickle import checked_global, load_inert
 
 WORTHWHILE_BYTES = 32 << 10
 _MAX_TUPLE = 64

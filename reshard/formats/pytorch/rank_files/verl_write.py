@@ -13,12 +13,12 @@ from reshard.checkpoint.tensor import Tensor
 from reshard.errors import ReshardError, warn
 from reshard.formats.assets import asset_documents
 from reshard.formats.base import Sink, WriteOptions
-from reshard.formats.pytorch.archive_writer import ArchiveWriter, TensorPart
-from reshard.formats.pytorch.distributed import SavedDTensor
-from reshard.formats.pytorch.dtensor_nodes import DTensorNodes, current_form
-from reshard.formats.pytorch.entries import nested
 from reshard.formats.pytorch.for_torch import with_implied_head, with_numbered_state
-from reshard.formats.pytorch.rank_set import EXTRA_STATE, MODEL, OPTIMIZER
+from reshard.formats.pytorch.rank_files.distributed import SavedDTensor
+from reshard.formats.pytorch.rank_files.dtensor_nodes import DTensorNodes, current_form
+from reshard.formats.pytorch.rank_files.rank_set import EXTRA_STATE, MODEL, OPTIMIZER
+from reshard.formats.pytorch.saved.archive_writer import ArchiveWriter, TensorPart
+from reshard.formats.pytorch.saved.entries import nested
 from reshard.formats.ranks.tensors import LocalView
 from reshard.sharding.box import Shape
 from reshard.sharding.local import LocalTensor

@@ -10,12 +10,12 @@ from reshard.checkpoint.objects import RankValues
 from reshard.checkpoint.paths import EntryPath, flat_name
 from reshard.checkpoint.tensor import ShardedTensor, StoredShard, Tensor
 from reshard.errors import DamagedError, InvalidError, damaged, parsing
-from reshard.formats.pytorch.archive import load_saved
-from reshard.formats.pytorch.distributed import Held, united_tensor
-from reshard.formats.pytorch.entries import OneRankError, entry_nodes, is_distributed
 from reshard.formats.pytorch.per_rank import united_value
-from reshard.formats.pytorch.tensors import SavedTensor, is_tensor, saved_tensor, wrapper_subclass
-from reshard.formats.pytorch.values import entry_value
+from reshard.formats.pytorch.rank_files.distributed import Held, united_tensor
+from reshard.formats.pytorch.saved.archive import load_saved
+from reshard.formats.pytorch.saved.entries import OneRankError, entry_nodes, is_distributed
+from reshard.formats.pytorch.saved.tensors import SavedTensor, is_tensor, saved_tensor, wrapper_subclass
+from reshard.formats.pytorch.saved.values import entry_value
 from reshard.formats.unsupported import UnsupportedError, unsupported
 from reshard.sharding.box import Box
 from reshard.storage.blob import Blob

@@ -19,13 +19,13 @@ from reshard.errors import DamagedError, InvalidError, ReshardError, damaged, pa
 from reshard.formats.assets import find_assets
 from reshard.formats.base import Format, Source
 from reshard.formats.placeholders import refuse_placeholder
-from reshard.formats.pytorch import dcp_write
-from reshard.formats.pytorch.dcp_items import Item, ItemReader, is_in_safetensors
-from reshard.formats.pytorch.dcp_pickle import load_metadata
-from reshard.formats.pytorch.dcp_write import METADATA
-from reshard.formats.pytorch.inert import Size, global_name
+from reshard.formats.pytorch.dcp import write as dcp_write
+from reshard.formats.pytorch.dcp.items import Item, ItemReader, is_in_safetensors
+from reshard.formats.pytorch.dcp.metadata_pickle import load_metadata
+from reshard.formats.pytorch.dcp.write import METADATA
 from reshard.formats.pytorch.per_rank import united_value
-from reshard.formats.pytorch.tensors import as_shape
+from reshard.formats.pytorch.pickles.inert import Size, global_name
+from reshard.formats.pytorch.saved.tensors import as_shape
 from reshard.formats.unsupported import unsupported
 from reshard.pause import without_gc
 from reshard.sharding.box import Box, Shape
@@ -225,4 +225,4 @@ def _read(source: Source) -> Checkpoint:
     return as_checkpoint(source.folder, [read_metadata(source.folder, key) for key in _metadata_keys(source)])
 
 
-FORMAT: Format = Format("dcp", _detect, _read, dcp_write.write, sharded=True)
+FORMAT: Format = Format("dcp", _detect, _read, dcp_write.write, sharded=True, own_files=r".*\.(distcp|metadata)")

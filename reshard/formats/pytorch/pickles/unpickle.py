@@ -15,7 +15,7 @@ from enum import IntEnum
 from typing import Any
 
 from reshard.errors import damaged, parsing
-from reshard.formats.pytorch.inert import Global, Inert, PersistentId, Size
+from reshard.formats.pytorch.pickles.inert import Global, Inert, PersistentId, Size
 from reshard.storage.blob import Blob
 from reshard.text import format_size
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from reshard.checkpoint.objects import TensorValue
 from reshard.checkpoint.tensor import Tensor
-from reshard.formats.pytorch.distributed import DTensorForm
-from reshard.formats.pytorch.inert import Global, Inert, Size, fields
+from reshard.formats.pytorch.pickles.inert import Global, Inert, Size, fields
+from reshard.formats.pytorch.rank_files.distributed import DTensorForm
 from reshard.sharding.box import Shape, row_major_strides
 from reshard.sharding.mesh import Mesh
 from reshard.sharding.placements import Cut, Placement, StridedShard

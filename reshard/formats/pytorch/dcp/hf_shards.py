@@ -15,7 +15,7 @@ from reshard.errors import DamagedError, ReshardError, damaged, warn
 from reshard.formats import hf, safetensors
 from reshard.formats.assets import find_assets
 from reshard.formats.base import Format, Source
-from reshard.formats.pytorch.archive import ZIP_MAGIC
+from reshard.formats.pytorch.saved.archive import ZIP_MAGIC
 from reshard.sharding.box import Box
 from reshard.storage.blob import Blob
 from reshard.storage.folder import Folder
@@ -99,4 +99,4 @@ def _check_complete(folder: Folder, files: list[re.Match[str]], shards: dict[str
     )
 
 
-FORMAT: Format = Format("dcp-hf", _detect, _read)
+FORMAT: Format = Format("dcp-hf", _detect, _read, own_files=r"shard-.*\.safetensors")

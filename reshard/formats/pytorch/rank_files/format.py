@@ -10,9 +10,9 @@ from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.errors import DamagedError, ReshardError
 from reshard.formats.assets import WEIGHT_SUFFIXES, find_assets
 from reshard.formats.base import Format, Source
-from reshard.formats.pytorch import verl_write
-from reshard.formats.pytorch.rank_set import EXTRA_STATE, MODEL, OPTIMIZER, RankSet
-from reshard.formats.pytorch.verl_write import ASSET_FOLDER, file_name
+from reshard.formats.pytorch.rank_files import verl_write
+from reshard.formats.pytorch.rank_files.rank_set import EXTRA_STATE, MODEL, OPTIMIZER, RankSet
+from reshard.formats.pytorch.rank_files.verl_write import ASSET_FOLDER, file_name
 from reshard.text import some
 
 _VERL_FILE = re.compile(r"(?P<kind>\w+?)_world_size_(?P<world_size>[1-9]\d{0,5})_rank_(?P<rank>0|[1-9]\d{0,5})\.pt")
@@ -86,4 +86,4 @@ def _read_others(source: Source) -> Checkpoint:
     return checkpoint
 
 
-FORMAT: Format = Format("verl", _detect, _read, verl_write.write, sharded=True)
+FORMAT: Format = Format("verl", _detect, _read, verl_write.write, sharded=True, own_files=r".*rank_\d+\.pt")

@@ -14,10 +14,10 @@ from reshard.checkpoint.tensor import Tensor, WholeTensor
 from reshard.engine.checksums import Digest
 from reshard.engine.jobs import Slot, Transfer
 from reshard.formats.base import Part, Sink
-from reshard.formats.pytorch.repickle import dump_inert
-from reshard.formats.pytorch.tensors import Storage, storage_id, storage_kind, tensor_node
-from reshard.formats.pytorch.values import value_node
-from reshard.formats.pytorch.zip_layout import Entry, ZipLayout
+from reshard.formats.pytorch.pickles.repickle import dump_inert
+from reshard.formats.pytorch.saved.tensors import Storage, storage_id, storage_kind, tensor_node
+from reshard.formats.pytorch.saved.values import value_node
+from reshard.formats.pytorch.saved.zip_layout import Entry, ZipLayout
 from reshard.sharding.box import Box, Shape
 from reshard.sharding.tiling import CoverageError, tile
 from reshard.transforms.views import crop

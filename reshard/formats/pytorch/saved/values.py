@@ -23,11 +23,18 @@ from reshard.checkpoint.pieces import in_memory
 from reshard.checkpoint.tensor import WholeTensor
 from reshard.engine.execute import read_array
 from reshard.errors import ReshardError, parsing
-from reshard.formats.pytorch.archive import load_saved
-from reshard.formats.pytorch.inert import Global, Inert, Size, global_name
-from reshard.formats.pytorch.repickle import dump_inert, refuse
-from reshard.formats.pytorch.tensors import SavedTensor, Storage, saved_tensor, storage_id, storage_kind, tensor_node
-from reshard.formats.pytorch.zip_layout import ZipLayout
+from reshard.formats.pytorch.pickles.inert import Global, Inert, Size, global_name
+from reshard.formats.pytorch.pickles.repickle import dump_inert, refuse
+from reshard.formats.pytorch.saved.archive import load_saved
+from reshard.formats.pytorch.saved.tensors import (
+    SavedTensor,
+    Storage,
+    saved_tensor,
+    storage_id,
+    storage_kind,
+    tensor_node,
+)
+from reshard.formats.pytorch.saved.zip_layout import ZipLayout
 from reshard.storage.blob import Extent, Memory
 from reshard.text import format_size
 

@@ -13,7 +13,7 @@ from itertools import chain
 from typing import Any
 
 from reshard.errors import InvalidError
-from reshard.formats.pytorch.inert import Global, Inert, PersistentId, Size
+from reshard.formats.pytorch.pickles.inert import Global, Inert, PersistentId, Size
 
 Translate = Callable[[Any], object]  # from any other value to one that can be written
 

@@ -16,11 +16,11 @@ from reshard.formats import safetensors
 from reshard.formats.compression.decoded import Decoded
 from reshard.formats.compression.decoders import Zstd, decode_all, decode_start
 from reshard.formats.placeholders import refuse_placeholder
-from reshard.formats.pytorch.archive import LOCAL_HEADER, ZIP_MAGIC, Archive, Storages
-from reshard.formats.pytorch.tensors import SavedTensor, saved_tensor
-from reshard.formats.pytorch.unpickle import MAX_UNBOUNDED_BYTES, load_inert_at
-from reshard.formats.pytorch.values import entry_value
-from reshard.formats.pytorch.zip_layout import DESCRIPTOR_MAGIC
+from reshard.formats.pytorch.pickles.unpickle import MAX_UNBOUNDED_BYTES, load_inert_at
+from reshard.formats.pytorch.saved.archive import LOCAL_HEADER, ZIP_MAGIC, Archive, Storages
+from reshard.formats.pytorch.saved.tensors import SavedTensor, saved_tensor
+from reshard.formats.pytorch.saved.values import entry_value
+from reshard.formats.pytorch.saved.zip_layout import DESCRIPTOR_MAGIC
 from reshard.sharding.box import Box, Shape
 from reshard.storage.blob import Blob, Extent, Memory
 

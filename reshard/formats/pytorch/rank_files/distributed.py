@@ -13,8 +13,8 @@ from reshard.checkpoint.dtypes import DType, dtype_named
 from reshard.checkpoint.pieces import Data, Reduced, advanced
 from reshard.checkpoint.tensor import ShardedTensor, StoredShard, check_shape, check_stored_as
 from reshard.errors import DamagedError, InvalidError
-from reshard.formats.pytorch.inert import Global, Inert, fields, global_name, state_fields
-from reshard.formats.pytorch.tensors import SavedTensor, as_shape, saved_tensor, wrapper_subclass
+from reshard.formats.pytorch.pickles.inert import Global, Inert, fields, global_name, state_fields
+from reshard.formats.pytorch.saved.tensors import SavedTensor, as_shape, saved_tensor, wrapper_subclass
 from reshard.sharding.box import Box, Shape
 from reshard.sharding.mesh import Mesh
 from reshard.sharding.mesh_spec import MeshShardingSpec

@@ -13,7 +13,7 @@ import numpy as np
 from reshard.checkpoint.dtypes import DTYPES, DType, dtype_named
 from reshard.checkpoint.pieces import Data, Mapped, stored
 from reshard.checkpoint.tensor import MAX_DIMS, Tensor, WholeTensor
-from reshard.formats.pytorch.inert import Global, Inert, PersistentId, global_name
+from reshard.formats.pytorch.pickles.inert import Global, Inert, PersistentId, global_name
 from reshard.sharding.box import Shape, row_major_strides
 from reshard.storage.blob import Extent
 

@@ -16,10 +16,10 @@ from reshard.checkpoint.tensor import Tensor, WholeTensor
 from reshard.errors import ReshardError, warn
 from reshard.formats.assets import asset_documents
 from reshard.formats.base import Sink, WriteOptions
-from reshard.formats.pytorch.archive_writer import ArchiveWriter, TensorPart
 from reshard.formats.pytorch.for_torch import values_for_all_ranks, with_implied_head
-from reshard.formats.pytorch.inert import Global, Inert, Size
-from reshard.formats.pytorch.repickle import dump_inert
+from reshard.formats.pytorch.pickles.inert import Global, Inert, Size
+from reshard.formats.pytorch.pickles.repickle import dump_inert
+from reshard.formats.pytorch.saved.archive_writer import ArchiveWriter, TensorPart
 from reshard.sharding.box import Box, Shape
 from reshard.text import some
 

@@ -11,9 +11,9 @@ from reshard.checkpoint.objects import MAX_NESTING
 from reshard.checkpoint.paths import EntryPath, IntKey, flat_name, flatten
 from reshard.checkpoint.tensor import Tensor
 from reshard.errors import DamagedError, InvalidError, ReshardError, parsing, warn
-from reshard.formats.pytorch.inert import Inert
-from reshard.formats.pytorch.tensors import is_tensor, lazy_tensor, wrapper_subclass
-from reshard.formats.pytorch.values import entry_value, is_tree
+from reshard.formats.pytorch.pickles.inert import Inert
+from reshard.formats.pytorch.saved.tensors import is_tensor, lazy_tensor, wrapper_subclass
+from reshard.formats.pytorch.saved.values import entry_value, is_tree
 from reshard.formats.unsupported import unsupported
 
 MAX_NAME_LENGTH = 4096

@@ -17,9 +17,9 @@ from reshard.errors import DamagedError, ReshardError, damaged, parsing
 from reshard.formats.compression.decoded import Decoded
 from reshard.formats.compression.decoders import Deflate
 from reshard.formats.placeholders import refuse_placeholder
-from reshard.formats.pytorch.inert import Global
-from reshard.formats.pytorch.tensors import Storage
-from reshard.formats.pytorch.unpickle import MAX_UNBOUNDED_BYTES, load_inert, load_inert_at
+from reshard.formats.pytorch.pickles.inert import Global
+from reshard.formats.pytorch.pickles.unpickle import MAX_UNBOUNDED_BYTES, load_inert, load_inert_at
+from reshard.formats.pytorch.saved.tensors import Storage
 from reshard.storage.blob import Blob, BlobFile, Extent
 from reshard.text import format_size
 
