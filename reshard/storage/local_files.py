@@ -14,7 +14,7 @@ from reshard.storage.blob import Bytes
 from reshard.storage.local import MAX_OPEN_FILES
 
 _MANY_FILES = 256  # from here on, one sync of the file system beats one for each file
-_IN_FLIGHT_BYTES = 64 << 20
+_IN_FLIGHT_BYTES = 32 << 20
 _WRITEBACK_BYTES = 512 << 10  # small writes gather first, so that the kernel can merge them
 _SWEEP_BYTES = 32 << 20
 
@@ -46,13 +46,17 @@ def _make_folder(root: str, path: str) -> None:
 class LocalFiles:
     """The files below ``root``, or ``root`` itself under the key ``""``. Raises ``OSError``."""
 
-    def __init__(self, root: Path, flags: int = 0) -> None:
+    def __init__(self, root: Path, *, shared: bool) -> None:
+        """``shared``: other machines may write to the same files."""
         self.root = root
+        self.sizes: dict[str, int] = {}  # of the files to come, as far as they are known
         self.keys: set[str] = set()  # of the files that ``sync`` covers
         self._errors: list[OSError] = []
-        self._open = lru_cache(MAX_OPEN_FILES)(
-            partial(_create, str(root), os.O_WRONLY | os.O_CREAT | flags, self._errors)
-        )
+        network = posix.network_file_system(root)
+        self._on_own_disk = network is None
+        # Unless a write is synchronous, an NFS client may widen it to whole pages, over another machine's bytes.
+        flags = os.O_WRONLY | os.O_CREAT | (os.O_DSYNC if shared and network == "nfs" else 0)
+        self._open = lru_cache(MAX_OPEN_FILES)(partial(_create, str(root), flags, self._errors))
         self._in_flight: deque[tuple[posix.Descriptor, int, int]] = deque()
         self._gathered = 0  # bytes that no write-back has been started for
         self._sweeper = ThreadPoolExecutor(1)
@@ -60,7 +64,10 @@ class LocalFiles:
 
     def write(self, key: str, offset: int, data: Bytes | bytes) -> None:
         handle = self._open(key)
-        self.keys.add(key)
+        if key not in self.keys:
+            self.keys.add(key)
+            if self._on_own_disk and (size := self.sizes.get(key, 0)) >= _WRITEBACK_BYTES:
+                posix.preallocate(handle.fd, size)  # one search for free blocks, and not one for each page
         view = memoryview(data)  # type: ignore[arg-type, unused-ignore]
         done = os.pwrite(handle.fd, view, offset)
         while done < len(view):

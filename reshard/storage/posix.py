@@ -20,6 +20,7 @@ _NETWORK_FILE_SYSTEMS = {  # by the type that statfs gives
     0xFE534D42: "smb2",
     0x65735546: "fuse",  # on a cluster, nearly always a mounted bucket
 }
+_FALLOC_FL_KEEP_SIZE = 1
 _RENAME_EXCHANGE = 2
 _SYNC_FILE_RANGE_WAIT_BEFORE = 1
 _SYNC_FILE_RANGE_WRITE = 2
@@ -33,6 +34,7 @@ def _function(name: str, *argtypes: type) -> Callable[..., int] | None:
 
 
 _sync_file_range = _function("sync_file_range", ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+_fallocate = _function("fallocate", ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 _statfs = _function("statfs", ctypes.c_char_p, ctypes.c_void_p)
 _syncfs = _function("syncfs", ctypes.c_int)
 _renameat2 = _function("renameat2", ctypes.c_int, ctypes.c_char_p, ctypes.c_int, ctypes.c_char_p, ctypes.c_uint)
@@ -53,6 +55,12 @@ class Descriptor:
         except OSError as error:  # NFS reports failed writes here
             if self._errors is not None:
                 self._errors.append(error)
+
+
+def preallocate(fd: int, size: int) -> None:
+    """Only a hint. ``os.posix_fallocate`` is none: where it must, it writes zeros, and races with other writers."""
+    if _fallocate:
+        _fallocate(fd, _FALLOC_FL_KEEP_SIZE, 0, size)
 
 
 def start_writeback(fd: int, offset: int = 0, size: int = 0) -> None:

@@ -72,10 +72,10 @@ class LocalWriter(Staging):
         self._writing, self._resumed = _Writing(target), False
         self._journal = self.work / "notes" / uuid.uuid4().hex
         self._journal_lock = threading.Lock()
-        # Unless a write is synchronous, an NFS client may widen it to whole pages, over another machine's bytes.
-        self._files = LocalFiles(self.root, os.O_DSYNC if shared and posix.network_file_system(target) == "nfs" else 0)
+        self._files = LocalFiles(self.root, shared=shared)
 
     def reserve(self, sizes: Mapping[str, int]) -> None:
+        self._files.sizes |= sizes
         with self._writing:
             needed, free = sum(sizes.values()), shutil.disk_usage(self.work).free
             if needed > free:  # an interrupted run may have written a part
