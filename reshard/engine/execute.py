@@ -84,8 +84,10 @@ class Executor:
         def run_task(reader: Reader, item: tuple[_Running, Task]) -> None:
             parcel, (bands, nbytes) = item
             reader.ledger = parcel.ledger
+            reader.outbox.clear()  # of what a task that failed has left
             with turn if nbytes < len(bands) * _SMALL_BAND and not waits else nullcontext():
                 _run_bands(bands, reader, fetches)
+            reader.outbox.flush()
             with lock:
                 parcel.bytes_left -= nbytes
                 last = not parcel.bytes_left

@@ -16,7 +16,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from math import isqrt
 from operator import mul
 
@@ -27,12 +27,12 @@ from reshard.checkpoint.dtypes import Array
 from reshard.checkpoint.pieces import leaves
 from reshard.checkpoint.tensor import Tensor
 from reshard.engine.checksums import Digest
+from reshard.engine.outbox import Write
 from reshard.engine.reader import Reader, flat_bytes, part_of
 from reshard.sharding.box import Box, row_major_strides
 from reshard.sharding.tiling import Tiling, tile
 from reshard.storage.blob import Bytes, split_range
 
-Write = Callable[[str, int, Bytes | bytes], None]  # (key, offset, data)
 Written = list[tuple[int, int, int, int]]  # for each block: the position of its slot, its start, length and CRC
 
 
@@ -98,6 +98,7 @@ class Slot:
     digest: Digest | None = None
     trailer: Callable[[Digest], bytes] | None = None  # what follows the elements and depends on their checksum
     chunk_size: int = 0  # if set, the bytes run on through files of this size: key/0, key/1, ...
+    header: bytes = b""  # what comes just before the elements
 
     def places(self, start: int, size: int) -> list[tuple[str, int, int]]:
         """The file, offset and length of each part of some of the slot's bytes."""
@@ -113,6 +114,11 @@ class Slot:
         for key, offset, length in self.places(start, len(data)):
             write(key, offset, data[:length])
             data = data[length:]
+
+    def begin(self, write: Write, start: int) -> None:
+        """Whoever writes the first element writes the header."""
+        if self.header and not start:
+            self.write(write, -len(self.header), self.header)
 
     def note_written(self, write: Write, start: int, length: int, crc: int) -> None:
         """Add written bytes to the digest, and write the trailer once it is complete."""
@@ -150,6 +156,7 @@ class WriteJob(Job):
         return super().bands(max_numel) if self._only is None else self.box.bands(max_numel)
 
     def run(self, band: Box, reader: Reader) -> None:
+        write = partial(reader.outbox.add, self._write)
         with reader.band(self.tensor, band) as elements:
             for number, part, _ in self._tiling.overlaps(band):
                 positions = self._holders[number]
@@ -157,21 +164,22 @@ class WriteJob(Job):
                     continue
                 source = part_of(elements, band, part)
                 if source.flags.c_contiguous:
-                    self._store(positions, part, flat_bytes(source))
+                    self._store(write, positions, part, flat_bytes(source))
                 else:
                     with reader.scratch(part.lengths, self.tensor.dtype) as packed:
                         np.copyto(packed, source)
-                        self._store(positions, part, flat_bytes(packed))
+                        self._store(write, positions, part, flat_bytes(packed))
 
-    def _store(self, positions: Sequence[int], part: Box, data: Bytes) -> None:
+    def _store(self, write: Write, positions: Sequence[int], part: Box, data: Bytes) -> None:
         first = self._slots[positions[0]]
         for start, run in _runs(part, first.box, self.itemsize, data):
             crcs = _block_crcs(start, run, first.digest)
             for position in positions:
                 slot = self._slots[position]
-                slot.write(self._write, start, run)
+                slot.begin(write, start)
+                slot.write(write, start, run)
                 for block in crcs:
-                    slot.note_written(self._write, *block)
+                    slot.note_written(write, *block)
                     self.written.append((position, *block))
 
 

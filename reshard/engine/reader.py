@@ -16,6 +16,7 @@ from reshard.checkpoint.dtypes import DTYPES, Array, DType, bits
 from reshard.checkpoint.pieces import Data, Mapped, Piece, Rearranged, Reduced, Replicas, Strided, advanced, span_of
 from reshard.checkpoint.tensor import Tensor
 from reshard.engine.checksums import Ledger
+from reshard.engine.outbox import Outbox
 from reshard.engine.prefetch import Prefetched
 from reshard.errors import DamagedError
 from reshard.sharding.box import Box, Index, Shape, flat_boxes, row_major_strides
@@ -62,6 +63,7 @@ class Reader:
     def __init__(self, band_bytes: int) -> None:
         self.band_bytes = band_bytes
         self.bytes_read = 0
+        self.outbox = Outbox(band_bytes)
         self._free: list[Bytes] = []
         # Set for each task:
         self.name = ""  # of the tensor being read, for messages

@@ -84,8 +84,9 @@ class SinkWriter:
 
     def adopt(self, staging: Staging, number: int, written: list[Written]) -> None:
         """Take in the checksums of a parcel that another worker or an earlier run has written."""
-        write = (lambda *_: None) if self.target.sequential else staging.write  # its files have their trailers
+        write = (lambda *_: None) if self.target.sequential else staging.write  # its files are complete
         for slot, start, length, crc in self.blocks(number, written):
+            slot.begin(write, start)
             slot.note_written(write, start, length, crc)
 
     def write_rest(self, staging: Staging) -> None:

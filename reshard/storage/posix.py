@@ -22,8 +22,6 @@ _NETWORK_FILE_SYSTEMS = {  # by the type that statfs gives
 }
 _FALLOC_FL_KEEP_SIZE = 1
 _RENAME_EXCHANGE = 2
-_SYNC_FILE_RANGE_WAIT_BEFORE = 1
-_SYNC_FILE_RANGE_WRITE = 2
 
 
 def _function(name: str, *argtypes: type) -> Callable[..., int] | None:
@@ -33,7 +31,6 @@ def _function(name: str, *argtypes: type) -> Callable[..., int] | None:
     return function
 
 
-_sync_file_range = _function("sync_file_range", ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
 _fallocate = _function("fallocate", ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 _statfs = _function("statfs", ctypes.c_char_p, ctypes.c_void_p)
 _syncfs = _function("syncfs", ctypes.c_int)
@@ -43,11 +40,10 @@ _renameat2 = _function("renameat2", ctypes.c_int, ctypes.c_char_p, ctypes.c_int,
 class Descriptor:
     """A file descriptor that closes with its last reference, so a cache can drop it while a thread still uses it."""
 
-    __slots__ = ("_errors", "fd", "unflushed")
+    __slots__ = ("_errors", "fd")
 
     def __init__(self, fd: int, errors: list[OSError] | None = None) -> None:
         self.fd, self._errors = fd, errors
-        self.unflushed = 0  # bytes written since write-back was last started
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         try:
@@ -61,23 +57,6 @@ def preallocate(fd: int, size: int) -> None:
     """Only a hint. ``os.posix_fallocate`` is none: where it must, it writes zeros, and races with other writers."""
     if _fallocate:
         _fallocate(fd, _FALLOC_FL_KEEP_SIZE, 0, size)
-
-
-def start_writeback(fd: int, offset: int = 0, size: int = 0) -> None:
-    """Have the disk work while we do, instead of all at the final sync. By default, on the whole file."""
-    if _sync_file_range:
-        _sync_file_range(fd, offset, size, _SYNC_FILE_RANGE_WRITE)
-
-
-def finish_writeback(fd: int, offset: int, size: int) -> None:
-    """Wait until a range has left for the disk, and drop it from the page cache."""
-    if _sync_file_range:
-        # An error that is reported here is not reported again by the final sync.
-        if _sync_file_range(fd, offset, size, _SYNC_FILE_RANGE_WAIT_BEFORE | _SYNC_FILE_RANGE_WRITE):
-            code = ctypes.get_errno()
-            if code not in (errno.ENOSYS, errno.EINVAL, errno.ENOTSUP, errno.ESPIPE, errno.EPERM):
-                raise OSError(code, os.strerror(code))
-        os.posix_fadvise(fd, offset, size, os.POSIX_FADV_DONTNEED)
 
 
 def will_need(fd: int, offset: int, size: int) -> None:
@@ -94,6 +73,12 @@ def sync(path: Path) -> None:
         # Some network and FUSE file systems cannot sync a folder.
         if not (path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP)):
             raise
+
+
+def drop_from_cache(path: Path) -> None:
+    if hasattr(os, "posix_fadvise"):
+        handle = Descriptor(os.open(path, os.O_RDONLY))
+        os.posix_fadvise(handle.fd, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def sync_file_system(fd: int) -> bool:

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 import reshard
 from reshard.engine import parcels
-from reshard.storage import local_files, posix
+from reshard.storage import flusher, posix
 from tests.support.faults import killed_at, storage_operations
 from tests.support.tensors import assert_same_tensors
 
@@ -109,7 +109,7 @@ def test_a_replacement_that_stopped_between_its_renames_is_undone(tmp_path):
 
 @pytest.mark.parametrize("many_files", [False, True])
 def test_all_is_synced_before_the_rename_and_the_rename_after(many_files, tmp_path, monkeypatch):
-    monkeypatch.setattr(local_files, "_MANY_FILES", 1 if many_files else 1000)
+    monkeypatch.setattr(flusher, "_MANY_FILES", 1 if many_files else 1000)
     save_file(NEW, tmp_path / "new.safetensors")
     log = []
 

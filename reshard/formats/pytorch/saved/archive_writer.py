@@ -63,10 +63,9 @@ class ArchiveWriter:
         self._sizes[key] = offset + layout.size
         if not any(part.nbytes for part in parts):
             self._headers.append(Part(key, offset, layout.filled([b""] * len(parts))))
-        elif len(parts) == 1:  # as each of DCP's many items is: one write before its elements, and one after
+        elif len(parts) == 1:  # as each of DCP's many items is: all of it is written along with its elements
             [entry] = layout.storages
-            self._headers.append(Part(key, offset, _whole_head(layout)))
-            self._add_slot(parts[0], key, offset + entry.start, partial(_whole_tail, layout))
+            self._add_slot(parts[0], key, offset + entry.start, partial(_whole_tail, layout), _whole_head(layout))
         else:
             self._add_entries(key, offset, layout, parts)
         return offset, layout.size
@@ -86,9 +85,11 @@ class ArchiveWriter:
 
         self._directories.append(directory)
 
-    def _add_slot(self, part: TensorPart, key: str, offset: int, trailer: Callable[[Digest], bytes]) -> Digest:
+    def _add_slot(
+        self, part: TensorPart, key: str, offset: int, trailer: Callable[[Digest], bytes], header: bytes = b""
+    ) -> Digest:
         digest = Digest(part.nbytes)
-        self._slots.setdefault(part.tensor, []).append(Slot(part.box, key, offset, digest, trailer))
+        self._slots.setdefault(part.tensor, []).append(Slot(part.box, key, offset, digest, trailer, header=header))
         return digest
 
     def _transfers(self) -> Iterator[Transfer]:
