@@ -97,7 +97,7 @@ class Slot:
     offset: int
     digest: Digest | None = None
     trailer: Callable[[Digest], bytes] | None = None  # what follows the elements and depends on their checksum
-    chunk_size: int = 0  # if set, the bytes run on through files of this size: key/0, key/1, ...
+    chunk_size: int = 0  # if set, the bytes run on through files of this size: key.0, key.1, ...
     header: bytes = b""  # what comes just before the elements
 
     def places(self, start: int, size: int) -> list[tuple[str, int, int]]:
@@ -105,7 +105,7 @@ class Slot:
         if not self.chunk_size:
             return [(self.key, self.offset + start, size)]
         parts = split_range(self.offset + start, size, self.chunk_size)
-        return [(f"{self.key}/{number}", offset, length) for number, offset, length in parts]
+        return [(f"{self.key}.{number}", offset, length) for number, offset, length in parts]
 
     def write(self, write: Write, start: int, data: Bytes | bytes) -> None:
         if not self.chunk_size:

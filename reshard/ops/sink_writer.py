@@ -10,6 +10,8 @@ from reshard.engine.checksums import OpenBlock
 from reshard.engine.execute import Advance, Executor
 from reshard.engine.jobs import Slot, WriteJob, Written
 from reshard.engine.parcels import even_parcels, file_parcels, parcel_size
+from reshard.engine.prefetch import REQUESTS_AT_ONCE
+from reshard.engine.threads import share
 from reshard.errors import ConnectionLostError
 from reshard.formats.base import Part, Sink
 from reshard.storage.folder import Staging, Target
@@ -93,8 +95,7 @@ class SinkWriter:
         """Once all parcels are written or adopted: all that no parcel's worker had to write itself."""
         files = self.sink.sizes.keys() - self._own_files(self.sizes)
         _write_parts(staging, chain(self.sink.headers, self.sink.footers()), files)
-        for key, data in self.sink.documents():
-            staging.put(key, data)
+        put_documents(self.target, staging, self.sink.documents())
 
     def _own_slots(self, parcels: Iterable[int]) -> Iterator[tuple[Slot, int]]:
         """The slots that only these parcels write, and their sizes. There are none on a disk."""
@@ -106,6 +107,21 @@ class SinkWriter:
 
     def _own_files(self, parcels: Iterable[int]) -> set[str]:
         return {key for slot, size in self._own_slots(parcels) for key, _, _ in slot.places(0, size)}
+
+
+def put_documents(target: Target, staging: Staging, documents: Iterable[tuple[str, bytes]]) -> None:
+    """Many at once if each waits for a network. The last one completes the target, so it follows all the others."""
+    pending: list[tuple[str, bytes]] = []
+
+    def all_but_last() -> Iterator[tuple[str, bytes]]:
+        for document in documents:
+            pending.append(document)
+            if len(pending) > 1:
+                yield pending.pop(0)
+
+    share(all_but_last(), [lambda document: staging.put(*document)] * (REQUESTS_AT_ONCE if target.remote else 1))
+    for key, data in pending:
+        staging.put(key, data)
 
 
 def _write_parts(staging: Staging, parts: Iterable[Part], files: set[str]) -> None:

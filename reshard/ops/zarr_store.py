@@ -49,7 +49,7 @@ class _Array(NamedTuple):
         return tuple(map(ceil_div, self.tensor.shape, self.chunk_shape))
 
     def document(self) -> bytes:
-        return arrays.array_document(self.tensor.shape, self.chunk_shape, self.tensor.dtype, {"name": self.name})
+        return arrays.array_document(self.tensor.shape, self.chunk_shape, self.tensor.dtype, {"name": self.name}, "/")
 
     def chunk(self, key: str) -> Box | None:
         """The box of the chunk with a key such as ``c/3/0``, if there is one."""

@@ -72,7 +72,7 @@ class Staging(ABC):
 
     @abstractmethod
     def put(self, key: str, data: bytes) -> None:
-        """Write a whole small file. Call it last for the file that makes the target a checkpoint."""
+        """Write a whole small file, from any thread. Call it last for the one that makes the target a checkpoint."""
 
     @abstractmethod
     def note(self, line: bytes) -> None:

@@ -21,8 +21,8 @@ def _create(root: str, flags: int, errors: list[OSError], key: str) -> posix.Des
     except FileNotFoundError:
         if not key:
             raise
-        _make_folder(root, path.rpartition("/")[0])
-        return posix.Descriptor(os.open(path, flags, 0o666), errors)
+    _make_folder(root, path.rpartition("/")[0])
+    return posix.Descriptor(os.open(path, flags, 0o666), errors)
 
 
 def _make_folder(root: str, path: str) -> None:

@@ -163,7 +163,8 @@ class BucketStaging(BucketWriter):
     def put(self, key: str, data: bytes) -> None:
         """Each file waits for the next, so that the last one waits for the commit."""
         self._lease.check_if_stale()
-        held, self._last_document = self._last_document, (key, data)
+        with self._lock:
+            held, self._last_document = self._last_document, (key, data)
         if held:
             super().put(*held)
 

@@ -19,7 +19,7 @@ from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.dtypes import DType
 from reshard.engine.reader import Reader
 from reshard.errors import ReshardError
-from reshard.ops.sink_writer import SinkWriter
+from reshard.ops.sink_writer import SinkWriter, put_documents
 from reshard.ops.target import check_target
 from reshard.ops.team import Team
 from reshard.storage.blob import Blob, Memory
@@ -202,8 +202,7 @@ class Saving:
 
     def _commit(self) -> None:
         if self._team.leads:
-            for key, data in self._writer.documents(self._checkpoint, self._checksums):
-                self._staging.put(key, data)
+            put_documents(self._target, self._staging, self._writer.documents(self._checkpoint, self._checksums))
             self._staging.commit()
         self._open.close()
 

@@ -95,7 +95,7 @@ class ExportWriter(Writer):
         self._keys = {keys[number] for number in deal(dict(enumerate(sizes.values())), team.size)[team.position]}
 
         def is_mine(file: str) -> bool:
-            key = file if file in sizes else file.rpartition("/")[0]  # a slot may run on through key/0, key/1, ...
+            key = file if file in sizes else file.rpartition(".")[0]  # a slot may run on through key.0, key.1, ...
             return key in self._keys if key in sizes else team.leads
 
         def mine(parts: Iterable[Part]) -> list[Part]:

@@ -74,7 +74,7 @@ def test_chunks_follow_the_shards_and_attributes_record_them(tmp_path):
     array = zarr.open_group(tmp_path / "out.zarr", mode="r")["a.o_proj.weight"]
     assert array.chunks == (4, 3)
     assert array.attrs["shards"][7] == {"shard_offsets": [4, 9], "shard_lengths": [3, 1], "placement": "rank:7/cpu"}
-    assert {file.stat().st_size for file in (tmp_path / "out.zarr").glob("a.*/c/*/*")} == {4 * 3 * 4}
+    assert {file.stat().st_size for file in (tmp_path / "out.zarr").glob("a.*/c.*.*")} == {4 * 3 * 4}
 
 
 def test_many_shards_are_recorded_as_their_spec(tmp_path):
@@ -129,10 +129,10 @@ def test_tied_names_are_stored_once_and_stay_tied(tmp_path):
 def test_a_lost_chunk_is_an_error_and_a_tensor_of_zeros_is_not(tmp_path):
     save_file({"zeros": torch.zeros(4, 2), "lost": torch.zeros(4, 2)}, tmp_path / "in.safetensors")
     reshard.convert(tmp_path / "in.safetensors", tmp_path / "out.zarr", mesh="dp=2")
-    (tmp_path / "out.zarr/lost/c/1/0").unlink()
+    (tmp_path / "out.zarr/lost/c.1.0").unlink()
     opened = reshard.open(tmp_path / "out.zarr")
     assert opened["zeros"][...].tolist() == [[0, 0]] * 4
-    with pytest.raises(reshard.ReshardError, match=r"\[2:4, 0:2\] of tensor 'lost'.*lost/c/1/0 is missing"):
+    with pytest.raises(reshard.ReshardError, match=r"\[2:4, 0:2\] of tensor 'lost'.*lost/c.1.0 is missing"):
         opened["lost"][...]
 
 

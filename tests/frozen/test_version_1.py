@@ -83,15 +83,15 @@ def test_a_reader_written_from_the_manual_alone():
         whole = np.zeros(record["shape"], f"V{itemsize}")
         writers = [first + i * step for first, step, count in index["writers"][record["writers"]] for i in range(count)]
         for tile, (offsets, lengths, position) in enumerate(tiles_of(record, index)):
-            table = (V1 / f"_reshard/table-{writers[tile]}/c/0").read_bytes()
+            table = (V1 / f"_reshard/table-{writers[tile]}/c.0").read_bytes()
             identity, _, rows, _, _ = struct.unpack_from("<16s4Q", table)
             assert (identity.hex(), table[-4:]) == (index["id"], struct.pack("<I", zlib.crc32(table[:-4])))
             keys, starts, crc_stops = np.frombuffer(table, "<u8", 3 * rows, 48).reshape(3, rows).tolist()
             row = keys.index(number * 2**32 + tile)
             if "array" in record:
-                data = V1.joinpath(record["array"], "c", *map(str, position)).read_bytes()
+                data = V1.joinpath(record["array"], ".".join(["c", *map(str, position)])).read_bytes()
             else:
-                pack = (V1 / f"_reshard/pack-{writers[tile]}/c/0").read_bytes()
+                pack = (V1 / f"_reshard/pack-{writers[tile]}/c.0").read_bytes()
                 data = pack[starts[row] :][: math.prod(lengths) * itemsize]
             assert zlib.crc32(data) == np.frombuffer(table, "<u4", offset=48 + 24 * rows)[crc_stops[row] - 1]
             place = whole[(*(slice(at, at + n) for at, n in zip(offsets, lengths, strict=True)), ...)]

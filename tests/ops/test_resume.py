@@ -58,8 +58,8 @@ def test_only_unfinished_work_is_redone(options, source, tmp_path, monkeypatch):
 def test_what_a_crash_has_lost_is_written_again(source, tmp_path):
     interrupt(source, tmp_path / "out.zarr", mesh="dp=2")
     work = tmp_path / ".out.zarr.partial"
-    (work / "new/0.o_proj.weight/c/0/0").unlink()
-    (work / "new/0.o_proj.weight/c/1/0").write_bytes(bytes(300_000))
+    (work / "new/0.o_proj.weight/c.0.0").unlink()
+    (work / "new/0.o_proj.weight/c.1.0").write_bytes(bytes(300_000))
     [journal] = (work / "notes").iterdir()
     os.truncate(journal, journal.stat().st_size - 5)
     assert reshard.convert(source, tmp_path / "out.zarr", mesh="dp=2", resume=True).bytes_resumed
@@ -95,7 +95,7 @@ def test_without_resume_leftovers_are_explained(source, tmp_path, cli):
     assert "interrupted" in cli("inspect", tmp_path / "out.zarr").err
     outcome = cli("convert", source, tmp_path / "out.zarr")
     assert (outcome.status, "An interrupted run left" in outcome.err) == (0, True)
-    assert len(list(tmp_path.glob("out.zarr/0.*/c/*"))) == 1
+    assert len(list(tmp_path.glob("out.zarr/0.*/c.*"))) == 1
 
 
 STOPS_ITSELF = """

@@ -35,18 +35,18 @@ def test_false_metadata_is_damage(case, cli):
 def test_all_damage_is_listed_and_the_rest_can_be_rescued(tmp_path, cli):
     path, expected = tmp_path / "in.zarr", expected_tensors("dcp-fsdp2")
     reshard.convert(checkpoint_of("dcp-fsdp2"), path)
-    flip(path / "model.embed.weight/c/1/0", 5)
-    (path / "model.embed.weight/c/3/0").unlink()
-    (path / "model.output.weight/c/0/0").write_bytes(b"short")
+    flip(path / "model.embed.weight/c.1.0", 5)
+    (path / "model.embed.weight/c.3.0").unlink()
+    (path / "model.output.weight/c.0.0").write_bytes(b"short")
     outcome = cli("verify", path, "--json")
     found = [
         (d["name"], d["box"]["offsets"], d["box"]["lengths"], d["file"]) for d in json.loads(outcome.out)["damage"]
     ]
     assert outcome.status == 1
     assert found == [
-        ("model.embed.weight", [4, 0], [4, 6], f"{path}/model.embed.weight/c/1/0"),
-        ("model.embed.weight", [12, 0], [1, 6], f"{path}/model.embed.weight/c/3/0"),
-        ("model.output.weight", [0, 0], [4, 6], f"{path}/model.output.weight/c/0/0"),
+        ("model.embed.weight", [4, 0], [4, 6], f"{path}/model.embed.weight/c.1.0"),
+        ("model.embed.weight", [12, 0], [1, 6], f"{path}/model.embed.weight/c.3.0"),
+        ("model.output.weight", [0, 0], [4, 6], f"{path}/model.output.weight/c.0.0"),
     ]
     reshard.convert(path, tmp_path / "rest.safetensors", exclude=["model.embed.weight", "model.output.weight"])
     del expected["model.embed.weight"], expected["model.output.weight"]

@@ -124,3 +124,20 @@ def test_all_is_synced_before_the_rename_and_the_rename_after(many_files, tmp_pa
     expected = {("sync_file_system", None)} if many_files else {("fsync", inode) for inode in inodes}
     assert expected <= set(log[last_write:rename])
     assert ("fsync", tmp_path.stat().st_ino) in log[rename:]
+
+
+@pytest.mark.parametrize("many_files", [False, True])
+def test_a_sync_that_fails_in_the_background_fails_the_run(many_files, tmp_path, monkeypatch):
+    """The system reports a failed write to one sync only, so the final one would succeed."""
+    monkeypatch.setattr(flusher, "_MIN_ROUND_BYTES", 1)
+    monkeypatch.setattr(flusher, "_MANY_IN_A_ROUND", 1 if many_files else 1000)
+    save_file(NEW, tmp_path / "new.safetensors")
+    errors = [OSError(errno.EIO, os.strerror(errno.EIO))]
+
+    def fail_once(number, name, arguments):
+        if name == ("sync_file_system" if many_files else "fsync") and errors:
+            raise errors.pop()
+
+    with storage_operations(fail_once), pytest.raises(reshard.ReshardError, match=os.strerror(errno.EIO)):
+        reshard.convert(tmp_path / "new.safetensors", tmp_path / "out.zarr", mesh="dp=2")
+    assert not (tmp_path / "out.zarr").exists()

@@ -107,7 +107,7 @@ def test_a_source_that_changes_while_it_is_read_is_refused(tmp_path):
     reshard.convert(LLAMA, tmp_path / "in.zarr", mesh="dp=8")  # more files than stay open
 
     def touch(done, total):
-        for chunk in (tmp_path / "in.zarr").glob("model.*/c/0/0"):
+        for chunk in (tmp_path / "in.zarr").glob("model.*/c.0.0"):
             os.utime(chunk, (1, 1))
 
     with pytest.raises(reshard.ReshardError, match="changed while it was being read"):

@@ -50,7 +50,7 @@ def meet_faults(folder):
     saved = job.tensors()
     trained = job.train(1).tensors()
 
-    last_chunk = "model.embed.weight/c/2/0"
+    last_chunk = "model.embed.weight/c.2.0"
     on_first(lambda: (shutil.copytree(good, folder / "lost") / last_chunk).unlink())
     errors["missing file"] = error_of(reshard.load, job.state, folder / "lost")
     errors["one rank lacks a key"] = error_of(reshard.load, job.state | ({"x": 0} if rank == 1 else {}), good)
@@ -111,7 +111,7 @@ def faults(tmp_path_factory):
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        ("missing file", ["On rank 2", "c/2/0 is missing"]),
+        ("missing file", ["On rank 2", "c.2.0 is missing"]),
         ("one rank lacks a key", ["lacks 1 entry of the state: x."]),
         ("flipped bit", ["On rank 2", "fails its checksum"]),
         ("plug-in, flipped bit", ["fails its checksum"]),

@@ -90,7 +90,7 @@ def written_by(call):
     write, written = LocalWriter.write, {}
 
     def counting(self, key, offset, data):
-        if "/c/" in key and "table" not in key and "extras" not in key:
+        if "/c." in key and "table" not in key and "extras" not in key:
             written[key] = written.get(key, 0) + len(data)
         write(self, key, offset, data)
 

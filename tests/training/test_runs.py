@@ -90,7 +90,7 @@ def test_a_bad_later_step_does_not_replace_the_last_good_one(tmp_path, flaw):
         later.symlink_to("step_2")
     else:
         reshard.save(state, later)
-        (later / "w/c/0").unlink() if flaw == "chunk missing" else (later / "w/c/0").write_bytes(b"0")
+        (later / "w/c.0").unlink() if flaw == "chunk missing" else (later / "w/c.0").write_bytes(b"0")
     assert reshard.latest_checkpoint(tmp_path) == str(tmp_path / "step_2")
     assert reshard.prune_checkpoints(tmp_path, 1) == [str(tmp_path / "step_1")]
 

@@ -19,6 +19,7 @@ from reshard.sharding.tiling import Grid, Tiling
 
 EXTRAS = f"{RESERVED}/extras"
 GROUP = b'{"zarr_format":3,"node_type":"group"}'
+_SEPARATOR = "."  # with zarr's usual "/", a matrix that is cut into rows has more folders than chunks
 _MAX_NAME_BYTES = 200
 _TAKEN = {ROOT, RESERVED, ".zarray", ".zattrs", ".zgroup", ".zmetadata"}
 
@@ -31,8 +32,8 @@ def table_name(writer: int) -> str:
     return f"{RESERVED}/table-{writer}"
 
 
-def chunk_key(array: str, position: Shape) -> str:
-    return "/".join((array, "c", *map(str, position)))
+def chunk_key(array: str, position: Shape, separator: str = _SEPARATOR) -> str:
+    return separator.join((f"{array}/c", *map(str, position)))
 
 
 def _folded(name: str) -> str:
@@ -90,14 +91,16 @@ def _fill_value(dtype: DType) -> object:
     return "NaN" if "float" in dtype.name else False if dtype.name == "bool" else 0
 
 
-def array_document(shape: Shape, chunk_shape: Shape, dtype: DType, attributes: Mapping[str, Any]) -> bytes:
+def array_document(
+    shape: Shape, chunk_shape: Shape, dtype: DType, attributes: Mapping[str, Any], separator: str = _SEPARATOR
+) -> bytes:
     document = {
         "zarr_format": 3,
         "node_type": "array",
         "shape": shape,
         "data_type": dtype.name,
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk_shape}},
-        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": separator}},
         "fill_value": _fill_value(dtype),
         "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}],
         "attributes": attributes,

@@ -75,7 +75,7 @@ class TileWriter:
         if not self._pack_size:
             return []
         chunk_size = self._pack_chunk_size = arrays.even_chunk_size(self._pack_size, MAX_PACK_CHUNK)
-        keys = [f"{self._pack_key}/{number}" for number in range(ceil_div(self._pack_size, chunk_size))]
+        keys = [f"{self._pack_key}.{number}" for number in range(ceil_div(self._pack_size, chunk_size))]
         self.sizes |= dict.fromkeys(keys, chunk_size)
         for _, _, slot in self._slots:
             if slot.key == self._pack_key:

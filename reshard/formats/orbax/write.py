@@ -180,12 +180,12 @@ def write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
         chunk_shape = chunk_shapes[name] = arrays.nearest_chunk_shape(tensor.shape, tensor.spec.tiling(tensor.shape))
         padded = pad(tensor, arrays.padded_shape(tensor.shape, chunk_shape))
         grid = Grid.regular(padded.shape, chunk_shape)
-        slots = [Slot(box, arrays.chunk_key(name, grid.position(number)), 0) for number, box in enumerate(grid)]
+        slots = [Slot(box, arrays.chunk_key(name, grid.position(number), "/"), 0) for number, box in enumerate(grid)]
         transfers.append(Transfer(name, padded, slots))
 
     def documents() -> Iterator[tuple[str, bytes]]:
         for name, tensor in item.tensors.items():
-            yield f"{name}/{V3_NODE}", arrays.array_document(tensor.shape, chunk_shapes[name], tensor.dtype, {})
+            yield f"{name}/{V3_NODE}", arrays.array_document(tensor.shape, chunk_shapes[name], tensor.dtype, {}, "/")
         for name, value in item.json_items.items():
             yield f"{name}/{JSON_ITEM}", json.dumps(value).encode()
         if item.strings:
