@@ -5,6 +5,7 @@ import re
 import reprlib
 from collections.abc import Iterable
 
+_NUMBER = re.compile(r"([0-9]{1,18})")
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -31,7 +32,7 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
 
 def natural_order(name: str) -> list[str | int]:
     """A sort key that puts ``layers.2`` before ``layers.10``."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]{1,18})", name))]
+    return [int(part) if i % 2 else part for i, part in enumerate(_NUMBER.split(name))]
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:

@@ -93,6 +93,12 @@ def test_a_closed_pipe_is_quiet_and_no_difference():
     assert (ended.returncode, ended.stderr) == (128 + signal.SIGPIPE, b"")
 
 
+def test_a_closed_output_leaves_the_exit_status_true():
+    command = ["sh", "-c", '"$@" >&-', "sh", sys.executable, "-m", "reshard", "diff", FSDP2, FSDP2]
+    ended = subprocess.run(command, stderr=subprocess.PIPE)
+    assert (ended.returncode, ended.stderr) == (0, b"")
+
+
 def test_output_to_a_full_disk_is_one_message():
     with open("/dev/full", "w") as full:
         command = [sys.executable, "-m", "reshard", "diff", FSDP2, FSDP2, "--json"]

@@ -10,6 +10,7 @@ from reshard.checkpoint.objects import TensorValue
 from reshard.checkpoint.paths import EntryPath, flat_name
 from reshard.checkpoint.pieces import in_memory
 from reshard.checkpoint.tensor import WholeTensor
+from reshard.formats.deepspeed.files import FORMAT_NAME
 from reshard.formats.entries import Entries, entries_of
 from reshard.formats.pytorch.saved.entries import as_checkpoint
 from reshard.formats.pytorch.saved.tensors import SavedTensor, saved_tensor
@@ -17,7 +18,6 @@ from reshard.formats.pytorch.saved.values import entry_value
 from reshard.formats.steps import step_array
 from reshard.text import brief
 
-FORMAT_NAME = "deepspeed"
 LOSS_SCALING = ("loss_scaler", "dynamic_loss_scale", "overflow")
 
 

@@ -7,6 +7,7 @@ import re
 from reshard.errors import ReshardError
 from reshard.storage.folder import Folder
 
+FORMAT_NAME = "deepspeed"
 MODEL_FILE = "mp_rank_00_model_states.pt"
 UNIVERSAL_POINTER = "latest_universal"
 UNIVERSAL_FOLDER = "zero"

@@ -1,22 +1,22 @@
-"""DeepSpeed: ZeRO stages 1 to 3 and universal checkpoints are read, and universal ones written."""
+"""DeepSpeed: ZeRO stages 1 to 3 and universal checkpoints are read, and universal ones written.
+
+The readers and the writer load on demand, as every command asks ``detect``.
+"""
 
 from dataclasses import replace
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.errors import ReshardError
 from reshard.formats.assets import find_assets
-from reshard.formats.base import Format, Source
-from reshard.formats.deepspeed.entries import FORMAT_NAME
+from reshard.formats.base import Format, Sink, Source, WriteOptions
 from reshard.formats.deepspeed.files import (
+    FORMAT_NAME,
     RANK_FILE,
     UNIVERSAL_POINTER,
     is_tag_folder,
     is_universal,
     refuse_unsupported_files,
 )
-from reshard.formats.deepspeed.universal import read_universal
-from reshard.formats.deepspeed.write import write_universal
-from reshard.formats.deepspeed.zero import read_zero
 from reshard.storage.folder import Folder
 
 
@@ -37,6 +37,9 @@ def _detect(source: Source) -> bool:
 
 
 def _read(source: Source) -> Checkpoint:
+    from reshard.formats.deepspeed.universal import read_universal
+    from reshard.formats.deepspeed.zero import read_zero
+
     if source.file:
         raise ReshardError(
             f"{source} holds only one rank's part of a ZeRO checkpoint. Give its folder, {source.folder}."
@@ -50,4 +53,10 @@ def _read(source: Source) -> Checkpoint:
     return replace(checkpoint, location=str(source), assets=find_assets(run) if in_run else {})
 
 
-FORMAT = Format(FORMAT_NAME, _detect, _read, write_universal)
+def _write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
+    from reshard.formats.deepspeed.write import write_universal
+
+    return write_universal(checkpoint, options)
+
+
+FORMAT = Format(FORMAT_NAME, _detect, _read, _write)

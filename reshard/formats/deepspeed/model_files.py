@@ -12,8 +12,8 @@ from reshard.checkpoint.paths import EntryPath, flat_name
 from reshard.checkpoint.pieces import Data
 from reshard.checkpoint.tensor import ShardedTensor, StoredShard, Tensor, check_stored_as
 from reshard.errors import DamagedError, damaged, parsing
-from reshard.formats.deepspeed.entries import FORMAT_NAME, required_tensor
-from reshard.formats.deepspeed.files import MODEL_FILE, rank_model_file, unsupported
+from reshard.formats.deepspeed.entries import required_tensor
+from reshard.formats.deepspeed.files import FORMAT_NAME, MODEL_FILE, rank_model_file, unsupported
 from reshard.formats.deepspeed.flat import Fragment, Spread, unflattened
 from reshard.formats.entries import Entries, Entry, entries_of
 from reshard.formats.pytorch.per_rank import united_value

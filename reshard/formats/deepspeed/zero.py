@@ -16,8 +16,8 @@ from reshard.checkpoint.paths import EntryPath, flat_name
 from reshard.checkpoint.pieces import Data, advanced
 from reshard.checkpoint.tensor import Tensor
 from reshard.errors import DamagedError, ReshardError, damaged, parsing, warn
-from reshard.formats.deepspeed.entries import FORMAT_NAME, add_settings, add_step, required_tensor, state_path
-from reshard.formats.deepspeed.files import MODEL_FILE, RANK_FILE, optimizer_file, unsupported
+from reshard.formats.deepspeed.entries import add_settings, add_step, required_tensor, state_path
+from reshard.formats.deepspeed.files import FORMAT_NAME, MODEL_FILE, RANK_FILE, optimizer_file, unsupported
 from reshard.formats.deepspeed.flat import FlatGroup, Fragment, joined_group, sliced_group, unflattened
 from reshard.formats.deepspeed.model_files import ModelFiles
 from reshard.formats.deepspeed.optimizer_file import EXPECTED, OptimizerFile

@@ -8,12 +8,12 @@ from typing import Any
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.paths import EntryPath, flat_name, flatten
 from reshard.errors import DamagedError, damaged, parsing
+from reshard.formats.megatron.files import COMMON_FILE
 from reshard.formats.pytorch.dcp.items import Item
 from reshard.formats.pytorch.saved.archive import load_saved
 from reshard.formats.pytorch.saved.values import entry_value, is_tree
 from reshard.storage.folder import Folder
 
-COMMON_FILE = "common.pt"
 COMMON_OBJECT = "common_state/shard_0_1"  # where Megatron-Core 0.21 keeps it instead
 
 

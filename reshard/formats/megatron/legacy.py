@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.errors import DamagedError, ReshardError, damaged, parsing, warn
-from reshard.formats.base import Source
 from reshard.formats.entries import Entries
 from reshard.formats.megatron.args import ARGS, args_fields
 from reshard.formats.megatron.common import node_entries, with_objects
+from reshard.formats.megatron.files import LEGACY_FILE, RANK_FOLDER
 from reshard.formats.megatron.legacy_cuts import RankTensor, joined
 from reshard.formats.megatron.names import (
     EMBEDDING,
@@ -35,8 +35,6 @@ from reshard.formats.pytorch.saved.values import entry_value
 from reshard.storage.folder import Folder
 from reshard.text import some
 
-_RANK_FOLDER = re.compile(r"mp_rank_\d{2,4}(_\d{3,4}){0,2}")
-_FILE = "model_optim_rng.pt"
 _MODEL = re.compile(r"model\d*")
 _RNG = "rng_state"
 _SAVE_AGAIN = "Have Megatron-LM save it again with --ckpt-format torch_dist."
@@ -61,15 +59,6 @@ class _RankFile:
         """The state dict of each virtual stage."""
         count = sum(1 for key in self.state if _MODEL.fullmatch(key))
         return [self.state["model"]] if "model" in self.state else [self.state[f"model{i}"] for i in range(count)]
-
-
-def legacy_folder(source: Source) -> Folder | None:
-    """The folder of all ranks. One rank's file stands for it too, or its shards would pass for whole tensors."""
-    folder = source.folder
-    if source.file is None and any(map(_RANK_FOLDER.fullmatch, folder.folders)):
-        return folder
-    in_rank_folder = _RANK_FOLDER.fullmatch(folder.name)
-    return folder.parent if in_rank_folder and source.file in (None, _FILE) and _FILE in folder.files else None
 
 
 def read_legacy(folder: Folder, format_name: str) -> Checkpoint:
@@ -101,16 +90,16 @@ def read_legacy(folder: Folder, format_name: str) -> Checkpoint:
 
 def _open_files(folder: Folder) -> tuple[list[_RankFile], _Place]:
     """Only ``args`` tells how many files there must be, and whether a second number is a stage or an expert rank."""
-    present = [name for name in folder.folders if _RANK_FOLDER.fullmatch(name)]
+    present = [name for name in folder.folders if RANK_FOLDER.fullmatch(name)]
 
     @cache
     def load(name: str) -> Any:
-        return load_saved(folder.file(f"{name}/{_FILE}"))
+        return load_saved(folder.file(f"{name}/{LEGACY_FILE}"))
 
     args = args_fields(load(present[0]).get(ARGS))
     if "tensor_model_parallel_size" not in args:
         raise ReshardError(
-            f"{folder}/{present[0]}/{_FILE} has no args with the parallel sizes, as in checkpoints from before "
+            f"{folder}/{present[0]}/{LEGACY_FILE} has no args with the parallel sizes, as in checkpoints from before "
             f"Megatron-LM's version 3.0. These are not supported. {_SAVE_AGAIN}"
         )
     sizes = _Place(*(index(args.get(f"{axis}_model_parallel_size") or 1) for axis in _Place._fields))
@@ -124,7 +113,7 @@ def _open_files(folder: Folder) -> tuple[list[_RankFile], _Place]:
     files = {}
     for place in map(_Place._make, _coordinates(sizes)):
         name = f"mp_rank_{place.tensor:02d}" + "".join(f"_{place[i]:03d}" for i in (0, 1) if sizes[i] > 1)
-        files[name] = _RankFile(folder.file(f"{name}/{_FILE}").name, place, load(name))
+        files[name] = _RankFile(folder.file(f"{name}/{LEGACY_FILE}").name, place, load(name))
     if strays := [name for name in present if name not in files]:
         raise DamagedError(
             f"{folder} has {some(strays)}, but its args say TP {sizes.tensor}, PP {sizes.pipeline} and EP "

@@ -15,7 +15,8 @@ from reshard.errors import parsing, warn
 from reshard.formats.assets import asset_documents
 from reshard.formats.base import Sink, WriteOptions
 from reshard.formats.megatron.args import ARGS, namespace, read_args
-from reshard.formats.megatron.common import COMMON_FILE, with_objects, without
+from reshard.formats.megatron.common import with_objects, without
+from reshard.formats.megatron.files import BACKEND_FILE, COMMON_FILE
 from reshard.formats.megatron.keys import cut_by_layer, with_distributed_keys
 from reshard.formats.megatron.names import EMBEDDING, EXTRA_STATE, SHARDED_OBJECT, is_megatron_model
 from reshard.formats.megatron.write_optimizer import from_torch_optimizer, in_reshardable_layout
@@ -26,7 +27,6 @@ from reshard.formats.pytorch.saved.values import saved_bytes
 from reshard.sharding.mesh_spec import MeshShardingSpec
 from reshard.text import some
 
-BACKEND_FILE = "metadata.json"
 _BACKEND = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
 # Megatron-LM takes a checkpoint without a version for a very old one.
 _DEFAULTS = {"iteration": 0, "checkpoint_version": 3.0}
