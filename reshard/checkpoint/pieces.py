@@ -32,6 +32,13 @@ class Strided(NamedTuple):
         """The number of bytes from the first element to the end of the last."""
         return span_of(lengths, self.strides, self.dtype.itemsize)
 
+    def range_to_read(self, lengths: Shape, limit: int) -> tuple[int, int]:
+        """Its start and size in the extent. For columns of a small shard that is all, as the checksum needs it."""
+        extent, span = self.extent, self.span(lengths)
+        row = max((stride for stride, length in zip(self.strides, lengths, strict=True) if length > 1), default=0)
+        whole = extent.crcs and extent.size - span < row and extent.size <= limit
+        return (0, extent.size) if whole else (self.offset, span)
+
 
 @lru_cache(maxsize=1024)
 def span_of(lengths: Shape, strides: Shape, itemsize: int) -> int:

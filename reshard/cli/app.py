@@ -100,9 +100,9 @@ def inspect(src: str, tensor: str | None = None, json: bool = False, **reading: 
     help=f"One of {', '.join(TARGETS)}. Default: by DST's ending, such as .zarr.",
 )
 @option("--mesh", metavar="MESH", help="The target's mesh, as in dp=2,tp=4. Default: the source's shards.", **ONCE)
-@option("--layout", metavar="FILE", type=PATH, help="The target's mesh and rules, in TOML or JSON.")
+@option("--layout", metavar="FILE", type=PATH, help="The target's mesh and rules, in TOML or JSON.", **ONCE)
 @option("--packed/--no-packed", help="zarr: a few large files, not one a shard. Default: by their number.")
-@option("--assets-from", metavar="DIR", type=PATH, help="Take the config and tokenizer from here.")
+@option("--assets-from", metavar="DIR", type=PATH, help="Take the config and tokenizer from here.", **ONCE)
 @option("--max-shard-size", metavar="SIZE", help="hf: the largest file. Default: 5GB.")
 @_max_memory
 @option("--overwrite", is_flag=True, help="Replace DST, once the new checkpoint is whole.")

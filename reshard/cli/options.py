@@ -28,7 +28,7 @@ def _repeatable(flag: str, metavar: str, help: str, **more: Any) -> Option:
 
 _READING = (
     _repeatable("--also", "DIR", "Another node's folder of the same checkpoint.", type=PATH),
-    _reading("--from-layout", "FILE", "The layout of rank files that record none.", type=PATH),
+    _reading("--from-layout", "FILE", "The layout of rank files that record none.", type=PATH, **ONCE),
     _reading("--missing-chunks", "error|fill", "What an absent chunk of someone else's zarr array means."),
     _reading("--replicas", "check|first", "Compare stored replicas (the default), or take the first."),
     _repeatable("--include", "GLOB", "Take only these names, as in 'model.*'."),
@@ -36,8 +36,8 @@ _READING = (
     _reading("--strip-prefix", "PREFIX", "Take this off the start of names.", **ONCE),
     _repeatable("--rename", "OLD=NEW", "Rename entries; each * in NEW is what that * matched."),
     _reading("--recipe", "NAME|FILE", "Change names and shapes, as megatron-to-hf does.", type=PATH, **ONCE),
-    _reading("--config", "FILE", "The model's sizes, for a recipe, where the source lacks them.", type=PATH),
-    _reading("--dtype", "DTYPE", "Cast floats to bf16, fp16, fp32 or fp64. Integers and fp8 stay."),
+    _reading("--config", "FILE", "The model's sizes, for a recipe, where the source lacks them.", type=PATH, **ONCE),
+    _reading("--dtype", "DTYPE", "Cast floats to bf16, fp16, fp32 or fp64. Integers and fp8 stay.", **ONCE),
     _repeatable("--keep-dtype", "GLOB", "Do not cast these names."),
 )
 _JSON = Option(["--json"], is_flag=True, help="Print the result as JSON.")

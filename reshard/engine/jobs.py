@@ -21,7 +21,7 @@ from math import isqrt
 from operator import mul
 
 import numpy as np
-from zlib_ng.zlib_ng import crc32
+from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from reshard.checkpoint.dtypes import Array
 from reshard.checkpoint.pieces import leaves
@@ -34,6 +34,7 @@ from reshard.sharding.tiling import Tiling, tile
 from reshard.storage.blob import Bytes, split_range
 
 Written = list[tuple[int, int, int, int]]  # for each block: the position of its slot, its start, length and CRC
+_JOINED_BYTES = 1 << 20  # a resumed run reads each block whole
 
 
 class Job(ABC):
@@ -149,7 +150,7 @@ class WriteJob(Job):
         super().__init__(transfer.name, transfer.tensor, box)
         self._slots, self._write, self._only = transfer.slots, write, only
         self._tiling, self._holders = transfer.tiles
-        self.written: Written = []
+        self._written: Written = []
 
     def bands(self, max_numel: int) -> Iterator[Box]:
         # Slots are singled out for files that must be written front to back, which rules out tiles.
@@ -170,6 +171,21 @@ class WriteJob(Job):
                         np.copyto(packed, source)
                         self._store(write, positions, part, flat_bytes(packed))
 
+    def take_written(self) -> Written:
+        """What the job has written, with neighbours joined: a tile writes a little of each of many rows."""
+        written, self._written = self._written, []
+        joined: Written = []
+        for position, start, length, crc in sorted(written):
+            digest = self._slots[position].digest
+            block = digest.block_size if digest else _JOINED_BYTES
+            earlier, first, size, first_crc = joined[-1] if joined else (-1, 0, 0, 0)
+            fits = first // block == (start + length - 1) // block and size + length <= _JOINED_BYTES
+            if fits and (earlier, first + size) == (position, start):
+                joined[-1] = position, first, size + length, crc32_combine(first_crc, crc, length)
+            else:
+                joined.append((position, start, length, crc))
+        return joined
+
     def _store(self, write: Write, positions: Sequence[int], part: Box, data: Bytes) -> None:
         first = self._slots[positions[0]]
         for start, run in _runs(part, first.box, self.itemsize, data):
@@ -180,7 +196,7 @@ class WriteJob(Job):
                 slot.write(write, start, run)
                 for block in crcs:
                     slot.note_written(write, *block)
-                    self.written.append((position, *block))
+                    self._written.append((position, *block))
 
 
 def _block_crcs(start: int, data: Bytes, digest: Digest | None) -> list[tuple[int, int, int]]:

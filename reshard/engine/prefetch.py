@@ -41,9 +41,9 @@ def _merged_ranges(pieces: Iterable[Piece], max_size: int) -> Iterator[tuple[Blo
     by_blob: dict[Blob, list[tuple[int, int]]] = {}
     for piece in pieces:
         for leaf, shape in piece.stored_arrays():
-            start, span = leaf.extent.start + leaf.offset, leaf.span(shape)
-            if leaf.extent.blob.remote and span <= max_size:
-                by_blob.setdefault(leaf.extent.blob, []).append((start, start + span))
+            extent, (start, size) = leaf.extent, leaf.range_to_read(shape, max_size)
+            if extent.blob.remote and size <= max_size:
+                by_blob.setdefault(extent.blob, []).append((extent.start + start, extent.start + start + size))
     for blob, ranges in by_blob.items():
         (start, stop), *later = sorted(ranges)
         for next_start, next_stop in later:

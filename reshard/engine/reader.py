@@ -154,9 +154,7 @@ class Reader:
         if is_run and out.flags.c_contiguous:
             self._read_bytes(extent, offset, flat_bytes(out))
         elif is_close and span <= self.band_bytes:
-            # Columns of a small shard: what is before the first and after the last is needed for its checksum.
-            whole = extent.crcs and extent.size - span < strides[dim] and extent.size <= self.band_bytes
-            start, size = (0, extent.size) if whole else (offset, span)
+            start, size = data.range_to_read(out.shape, self.band_bytes)
             with self.scratch((size,), _BYTE) as buffer:
                 self._read_bytes(extent, start, buffer)
                 np.copyto(bits(out), np.ndarray(out.shape, dtype.bits, buffer, offset - start, strides))

@@ -20,6 +20,8 @@ NUMBER = re.compile(r"\d+")
 _MAX_DEPTH = 3
 _POINTERS = ("latest", "latest_universal", "latest_checkpointed_iteration.txt")
 _STEP = re.compile(r"(?:(?:global[_-]?)?step|iter(?:ation)?|checkpoint|ckpt|epoch)?[_=-]?(\d+)(?:\.zarr)?")
+_POSSIBLE_STEP = re.compile(r"(?:step|iter|iteration|checkpoint|ckpt|epoch|(?<![a-z\d]))(\d+)(?![a-z\d])")  # not bf16
+_LAST = re.compile(r"final|(?<![a-z])last")
 
 
 class Found(NamedTuple):
@@ -63,8 +65,8 @@ def later_strays(run: Folder, step: int) -> list[str]:
     def may_be_later(name: str) -> bool:
         if name.startswith(".") or "tmp" in name:  # a save under way
             return False
-        numbers = NUMBER.findall(name)
-        return max(map(int, numbers)) > step if numbers else "final" in name.lower()
+        numbers = _POSSIBLE_STEP.findall(name.lower())
+        return max(map(int, numbers)) > step if numbers else bool(_LAST.search(name.lower()))
 
     files = [name for name in run.files if may_be_later(name) and format_of(Source(run, name))]
     folders = (name for name in run.folders if step_of(name) is None and may_be_later(name))
@@ -82,11 +84,17 @@ def find(source: Source) -> Found:
 
 def _check_one_step(union: UnionFolder) -> None:
     """The shard files of two steps would fit together, and nothing in them tells them apart."""
-    named = [part for part in union.parts if not part.name.isdecimal()]  # a bare number may be a node's
-    if len({step_of(part.name) for part in named} - {None}) > 1:
+    if len(set(map(_step_in_path, union.parts)) - {None}) > 1:
         raise ReshardError(
-            f"{some(named)} are named after different steps. Give the folders of one step; if these are, rename them."
+            f"{some(union.parts)} are named after different steps. Give the folders of one step; if these are, rename "
+            "them."
         )
+
+
+def _step_in_path(folder: Folder) -> int | None:
+    """That of the folder, or of the one around it, as in ``step_100/model``. A bare number may be a node's."""
+    steps = (step_of(name) for name in (folder.name, folder.parent.name) if not name.isdecimal())
+    return next((step for step in steps if step is not None), None)
 
 
 def _refuse(source: Source) -> NoReturn:

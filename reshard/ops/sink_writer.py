@@ -69,12 +69,12 @@ class SinkWriter:
         jobs = {
             n: [WriteJob(transfers[i], staging.write, box, only) for i, box, only in self.parcels[n]] for n in numbers
         }
-        _write_parts(staging, self.sink.headers, self._own_files(numbers))
+        _write_parts(staging, self.sink.headers, self._whole_files(numbers))
 
         def finish(number: int, unchecked: list[OpenBlock]) -> None:
-            if files := self._own_files([number]):
+            if files := self._whole_files([number]):
                 _write_parts(staging, self.sink.footers(), files)
-            finished(number, [job.written for job in jobs[number]], unchecked)
+            finished(number, [job.take_written() for job in jobs[number]], unchecked)
 
         self.executor.run_parcels(jobs, finish, advance, self.target)
 
@@ -93,7 +93,7 @@ class SinkWriter:
 
     def write_rest(self, staging: Staging) -> None:
         """Once all parcels are written or adopted: all that no parcel's worker had to write itself."""
-        files = self.sink.sizes.keys() - self._own_files(self.sizes)
+        files = self.sink.sizes.keys() - self._whole_files(self.sizes)
         _write_parts(staging, chain(self.sink.headers, self.sink.footers()), files)
         put_documents(self.target, staging, self.sink.documents())
 
@@ -105,7 +105,7 @@ class SinkWriter:
                 for slot in only or ():
                     yield transfer.slots[slot], transfer.slots[slot].box.numel * transfer.tensor.dtype.itemsize
 
-    def _own_files(self, parcels: Iterable[int]) -> set[str]:
+    def _whole_files(self, parcels: Iterable[int]) -> set[str]:
         return {key for slot, size in self._own_slots(parcels) for key, _, _ in slot.places(0, size)}
 
 

@@ -148,7 +148,9 @@ class CheckpointStore(Store):
         first, slash, _ = prefix.partition("/")
         names = [first] if slash else [name for name in self._arrays if name.startswith(first)]
         for name in filter(self._arrays.__contains__, names):
-            chunks = map(partial(arrays.chunk_key, name), product(*map(range, self._arrays[name].counts)))
+            chunks = map(
+                partial(arrays.chunk_key, name, separator="/"), product(*map(range, self._arrays[name].counts))
+            )
             yield from (key for key in (f"{name}/{ROOT}", *chunks) if key.startswith(prefix))
 
     async def list_prefix(self, prefix: str) -> AsyncIterator[str]:

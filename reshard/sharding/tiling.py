@@ -18,7 +18,7 @@ from reshard.errors import InvalidError
 from reshard.sharding.box import Box, Shape, ceil_div, row_major_strides
 
 MAX_TILES = 1 << 22
-_REMEMBERED_BOXES, _REMEMBERED_OVERLAPS = 8, 2048
+_REMEMBERED_OVERLAPS = 1 << 14  # in all; about 6 MB
 
 
 def check_tile_count(count: int) -> None:
@@ -43,23 +43,33 @@ class _Tiles(ABC):
     def under(self, box: Box) -> Iterator[tuple[int, Box]]:
         """The number and box of each tile that shares elements with ``box``."""
 
-    @cached_property
-    def _remembered(self) -> dict[Box, list[Overlap]]:
-        return {}
-
     def overlaps(self, box: Box) -> Iterable[Overlap]:
         """Like tensors share a tiling and are asked for the same boxes, so the latest answers are kept."""
-        if (found := self._remembered.get(box)) is not None:
-            return found
+        if known := _answers.get((id(self), box)):
+            return known[1]
         parts = ((number, tile, tile.intersect(box)) for number, tile in self.under(box))
         overlaps = (Overlap(number, part, part.within(tile).offsets) for number, tile, part in parts if part)
         found = list(islice(overlaps, _REMEMBERED_OVERLAPS))
         if len(found) == _REMEMBERED_OVERLAPS:
             return chain(found, overlaps)
-        if len(self._remembered) >= _REMEMBERED_BOXES:
-            self._remembered.clear()
-        self._remembered[box] = found
+        _answers.keep(self, box, found)
         return found
+
+
+class _Answers(dict[tuple[int, Box], tuple[_Tiles, list[Overlap]]]):
+    """By a tiling's identity, as its hash takes time. Each answer holds its tiling, so that no other gets its id."""
+
+    _size = 0
+
+    def keep(self, tiling: _Tiles, box: Box, overlaps: list[Overlap]) -> None:
+        self._size += len(overlaps) + 1
+        if self._size > _REMEMBERED_OVERLAPS:
+            self.clear()
+            self._size = len(overlaps) + 1
+        self[id(tiling), box] = tiling, overlaps
+
+
+_answers = _Answers()
 
 
 @dataclass(frozen=True)

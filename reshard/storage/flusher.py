@@ -19,11 +19,18 @@ class Flusher:
 
     def __init__(self, root: Path) -> None:
         self._root = root
+        self._file_system: posix.Descriptor | None = None
         self._keys: set[str] = set()
         self._nbytes = 0
         self._lock = threading.Lock()
         self._thread = ThreadPoolExecutor(1)
         self._round: Future[None] | None = None
+
+    def begin(self) -> None:
+        """Call this before the first write: a file system tells a descriptor only of errors after its opening."""
+        with self._lock:
+            if self._file_system is None and posix.can_sync_file_system(self._root):
+                self._file_system = posix.Descriptor(os.open(self._root.parent, os.O_RDONLY))
 
     def wrote(self, key: str, nbytes: int) -> None:
         """Waits if the disk has fallen far behind."""
@@ -60,8 +67,11 @@ class Flusher:
             list(pool.map(posix.sync, paths))
 
     def _sync_file_system(self) -> bool:
-        folder = posix.Descriptor(os.open(self._root.parent, os.O_RDONLY))
-        return posix.sync_file_system(folder.fd)
+        """False where that would not do."""
+        if self._file_system:
+            posix.sync_file_system(self._file_system.fd)
+        return self._file_system is not None
 
     def close(self) -> None:
         self._thread.shutdown()
+        self._file_system = None

@@ -52,11 +52,14 @@ class LocalFiles:
         # Unless a write is synchronous, an NFS client may widen it to whole pages, over another machine's bytes.
         flags = os.O_WRONLY | os.O_CREAT | (os.O_DSYNC if shared and network == "nfs" else 0)
         self._open = lru_cache(MAX_OPEN_FILES)(partial(_create, str(root), flags, self._errors))
-        self._flusher = Flusher(root)
+        self._flusher, self._begun = Flusher(root), False
 
     def write(self, key: str, offset: int, data: Bytes | bytes) -> None:
         handle = self._open(key)
         if key not in self.keys:
+            if not self._begun:
+                self._flusher.begin()
+                self._begun = True
             self.keys.add(key)
             if self._on_own_disk and (size := self.sizes.get(key, 0)) >= _LARGE_BYTES:
                 posix.preallocate(handle.fd, size)  # one search for free blocks, and not one for each page

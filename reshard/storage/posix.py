@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -81,14 +82,17 @@ def drop_from_cache(path: Path) -> None:
         os.posix_fadvise(handle.fd, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def sync_file_system(fd: int) -> bool:
-    """Make everything on a file system durable. False if this system cannot."""
-    if _syncfs is None:
-        return False
-    if _syncfs(fd):
+def can_sync_file_system(path: Path) -> bool:
+    """A network file system may pass the call over, and before Linux 5.8 it reported no failed write."""
+    release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    return _syncfs is not None and release >= (5, 8) and network_file_system(path) is None
+
+
+def sync_file_system(fd: int) -> None:
+    """Make everything on a file system durable."""
+    if _syncfs is None or _syncfs(fd):
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
-    return True
 
 
 def network_file_system(path: Path) -> str | None:

@@ -8,13 +8,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from shlex import quote
+from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
 
 import reshard
 from benchmarks.measure import Row, chill, race, remove, warm
-from benchmarks.outputs import check_output, check_tensors
+from benchmarks.outputs import check_output, check_tensors, shard_shape
 from benchmarks.workloads import DENSE, MOE, Workload, llama_shapes
 from tests.support.frameworks import framework_python
 
@@ -35,21 +36,32 @@ LLAMA = {
 }
 
 
-def beside_copying(
-    workload: Workload, folder: Path, rounds: int, jobs: dict[str, str], *, cold: bool = False
-) -> Iterator[Row]:
+class Job(NamedTuple):
+    name: str
+    options: str
+    cut: tuple[int, int] | None = None  # the shape that each shard of a 2,048 x 2,048 o_proj must have
+
+
+def beside_copying(workload: Workload, folder: Path, rounds: int, *jobs: Job, cold: bool = False) -> Iterator[Row]:
     source, output = workload.saved_in(folder), folder / "output"
     paths = f"{quote(str(source))} {quote(str(output))}"
-    commands = [f"cp -r {paths} && sync", *(f"{RESHARD} convert {paths} {options}" for options in jobs.values())]
-    prepare = partial(chill if cold else warm, source)
-    copy, *runs = race(commands, output, rounds, prepare, lambda position: position and check_output(workload, output))
+    commands = [f"cp -r {paths} && sync", *(f"{RESHARD} convert {paths} {job.options}" for job in jobs)]
+
+    def check(position: int) -> None:
+        if position:
+            check_output(workload, output)
+            cut = jobs[position - 1].cut
+            assert cut is None or shard_shape(output, "model.layers.0.self_attn.o_proj.weight") == cut
+
+    copy, *runs = race(commands, output, rounds, partial(chill if cold else warm, source), check)
     for job, run in zip(jobs, runs, strict=True):
-        yield Row(job, COPY, copy.seconds, run.seconds, run.peak_bytes)
+        yield Row(job.name, COPY, copy.seconds, run.seconds, run.peak_bytes)
 
 
 def main_jobs(folder: Path, rounds: int) -> Iterator[Row]:
-    jobs = {"dense to one safetensors file": "--to safetensors", "dense to zarr at tp=4": "--to zarr --mesh tp=4"}
-    yield from beside_copying(DENSE, folder, rounds, jobs)
+    one_file = Job("dense to one safetensors file", "--to safetensors")
+    sharded = Job("dense to zarr at tp=4", "--to zarr --mesh tp=4", (2048, 512))
+    yield from beside_copying(DENSE, folder, rounds, one_file, sharded)
 
     source, output = MOE.saved_in(folder), folder / "output"
     paths = f"{quote(str(source))} {quote(str(output))}"
@@ -76,16 +88,14 @@ def main_jobs(folder: Path, rounds: int) -> Iterator[Row]:
 def other_jobs(folder: Path, rounds: int) -> Iterator[Row]:
     layout = folder / "columns.json"
     layout.write_text(json.dumps(COLUMNS))
-    jobs = {
-        "dense from rows to columns": f"--to zarr --layout {quote(str(layout))}",
-        "dense to DCP at dp=2,tp=2": "--to dcp --mesh dp=2,tp=2",
-    }
-    yield from beside_copying(DENSE, folder, rounds, jobs)
-    yield from beside_copying(
-        DENSE, folder, rounds, {"dense to safetensors, cold cache": "--to safetensors"}, cold=True
-    )
+    columns = Job("dense from rows to columns", f"--to zarr --layout {quote(str(layout))}", (2048, 512))
+    to_dcp = Job("dense to DCP at dp=2,tp=2", "--to dcp --mesh dp=2,tp=2", (1024, 1024))
+    yield from beside_copying(DENSE, folder, rounds, columns, to_dcp)
+    cold = Job("dense to safetensors, cold cache", "--to safetensors")
+    yield from beside_copying(DENSE, folder, rounds, cold, cold=True)
     wide = replace(DENSE, name="dense-fp32", dtype=torch.float32)
-    yield from beside_copying(wide, folder, rounds, {"dense in fp32 to bf16": "--to safetensors --dtype bf16"})
+    yield from beside_copying(wide, folder, rounds, Job("dense in fp32 to bf16", "--to safetensors --dtype bf16"))
+    remove(folder / wide.name)  # to leave room for the tenfold workload
 
 
 def recipe_job(folder: Path, rounds: int) -> Iterator[Row]:
@@ -139,7 +149,7 @@ def tenfold_job(folder: Path, rounds: int) -> Iterator[Row]:
     large = replace(DENSE, name="dense-x10", shapes=llama_shapes(layers=199))
     try:
         yield from beside_copying(
-            large, folder, 1, {"dense x 10 to safetensors, cold cache": "--to safetensors"}, cold=True
+            large, folder, 1, Job("dense x 10 to safetensors, cold cache", "--to safetensors"), cold=True
         )
     finally:
         remove(folder / large.name)

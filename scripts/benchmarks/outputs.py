@@ -1,5 +1,6 @@
 """Checking what a job has written: each format is read by its own library, and compared with the workload's values."""
 
+import json
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -27,6 +28,13 @@ def check_output(workload: Workload, output: Path) -> None:
     else:
         names = (array.name for array in output.iterdir() if array.is_dir() and array.name != "_reshard")
         check_tensors(workload, names, lambda name: _zarr_array(output / name))
+
+
+def shard_shape(output: Path, name: str) -> tuple[int, ...]:
+    """Of a tensor in a zarr or DCP checkpoint."""
+    if (output / ".metadata").exists():
+        return tuple(dcp.FileSystemReader(output).read_metadata().state_dict_metadata[name].chunks[0].sizes)
+    return tuple(json.loads((output / name / "zarr.json").read_text())["chunk_grid"]["configuration"]["chunk_shape"])
 
 
 def _zarr_array(path: Path) -> torch.Tensor:

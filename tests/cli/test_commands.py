@@ -205,6 +205,7 @@ def remove_a_shard_from_the_metadata(source):
         (None, ["--mesh", "dp=2", "--mesh", "tp=4"], ["--mesh", "only once"]),
         (None, ["--strip-prefix", "optimizer.", "--strip-prefix", "model."], ["--strip-prefix", "only once"]),
         (None, ["--recipe", "meta-to-hf", "--recipe", "hf-to-fused"], ["--recipe", "only once"]),
+        (None, ["--config", "a.json", "--config", "b.json"], ["--config", "only once"]),
         (None, ["--to", "onnx"], ["onnx", "safetensors"]),
         (None, ["--to", "hf", "--mesh", "tp=2"], ["--mesh", "does not apply to hf"]),
     ],

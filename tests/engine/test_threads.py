@@ -53,3 +53,13 @@ def test_small_tensors_cross_a_network_file_system_many_at_once(side, call, tmp_
         reshard.convert(tmp_path / "in/a.safetensors", tmp_path / "out/b.safetensors")
     assert len(met) == together.parties
     assert_same_tensors(load_file(tmp_path / "out/b.safetensors"), SMALL)
+
+
+def test_columns_of_small_shards_cross_a_network_once(tmp_path, monkeypatch):
+    reshard.save({"w": SMALL["w7"]}, tmp_path / "in.zarr")
+    monkeypatch.setattr(posix, "network_file_system", lambda _: "nfs")
+    tensor, real, sizes = reshard.open(tmp_path / "in.zarr")["w"], os.preadv, []
+    tensor[:1]  # which reads the metadata
+    monkeypatch.setattr(os, "preadv", lambda *arguments: sizes.append(real(*arguments)) or sizes[-1])
+    assert torch.equal(tensor[:, 64:], SMALL["w7"][:, 64:])
+    assert sizes == [SMALL["w7"].nbytes]

@@ -104,9 +104,11 @@ def test_two_checkpoints_of_the_latest_step_are_not_guessed_at(tmp_path):
         reshard.open(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["step_200_final", "checkpoint-200-best/actor", "step_200.pt", "final"])
+@pytest.mark.parametrize(
+    "name", ["step_200_final", "checkpoint-200-best/actor", "step_200.pt", "final", "final_v2", "last"]
+)
 def test_a_checkpoint_that_may_be_later_than_the_highest_step_is_not_passed_over(tmp_path, name):
-    for other in ("step_100", "step_100_hf", "step_50_final", "best", "tmp-checkpoint-300"):
+    for other in ("step_100", "step_100_hf", "step_50_final", "best", "export_fp128", "tmp-checkpoint-300"):
         reshard.save({"w": torch.zeros(1)}, tmp_path / other)
     (tmp_path / "logs_2024").mkdir()
     with pytest.warns(reshard.ReshardWarning, match="latest checkpoint, step_100"):
@@ -119,9 +121,10 @@ def test_a_checkpoint_that_may_be_later_than_the_highest_step_is_not_passed_over
         assert reshard.latest_checkpoint(tmp_path) == str(tmp_path / "step_100")
 
 
-def test_the_nodes_folders_of_different_steps_are_not_joined(tmp_path):
-    first = shutil.copytree(checkpoint_of("dcp-fsdp2"), tmp_path / "node0" / "step_100")
-    (second := tmp_path / "node1" / "step_200").mkdir(parents=True)
+@pytest.mark.parametrize("inner", ["", "model"])
+def test_the_nodes_folders_of_different_steps_are_not_joined(inner, tmp_path):
+    first = shutil.copytree(checkpoint_of("dcp-fsdp2"), tmp_path / "node0" / "step_100" / inner)
+    (second := tmp_path / "node1" / "step_200" / inner).mkdir(parents=True)
     (first / "__3_0.distcp").rename(second / "__3_0.distcp")
     with pytest.raises(reshard.ReshardError, match="named after different steps"):
         reshard.open(first, also=second)

@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import subprocess
@@ -53,6 +54,18 @@ def test_only_unfinished_work_is_redone(options, source, tmp_path, monkeypatch):
     assert_same_tensors(reshard.open(tmp_path / "out"), TENSORS)
     assert reshard.verify(tmp_path / "out").ok
     assert sorted(os.listdir(tmp_path)) == ["in.pt", "out"]
+
+
+@pytest.mark.parametrize("to", ["safetensors", "zarr", "dcp"])
+def test_a_transposed_source_resumes_from_a_short_journal(to, source, tmp_path):
+    transposed = {name: tensor.T for name, tensor in TENSORS.items()}
+    torch.save(transposed, source)
+    interrupt(source, tmp_path / "out", to=to)
+    [journal] = (tmp_path / ".out.partial/notes").iterdir()
+    assert all(len(json.loads(line[8:])[1][0]) <= 2 for line in journal.read_bytes().splitlines())
+    assert reshard.convert(source, tmp_path / "out", to=to, resume=True).bytes_resumed
+    opened = reshard.open(tmp_path / "out")
+    assert all(torch.equal(opened[name][...], tensor) for name, tensor in transposed.items())
 
 
 def test_what_a_crash_has_lost_is_written_again(source, tmp_path):

@@ -90,6 +90,19 @@ def test_wrong_sizes_are_refused_before_anything_is_written(params, wrong, messa
     assert [path.name for path in tmp_path.iterdir()] == ["meta"]
 
 
+@pytest.mark.parametrize("setting", [{"yarn": {"factor": 8}}, {"sliding_window": [None, 32768]}], ids=str)
+def test_attention_settings_that_the_config_would_lose_are_refused(setting, tmp_path):
+    source = released(tmp_path / "meta", meta_weights(LLAMA_2, ffn=12), LLAMA_2 | setting)
+    with pytest.raises(reshard.ReshardError, match=r"cannot put into a config.*--config"):
+        reshard.open(source, recipe="meta-to-hf")
+
+
+def test_another_activation_is_refused(tmp_path):
+    small("llama", hidden_act="gelu").save_pretrained(tmp_path)
+    with pytest.raises(reshard.ReshardError, match="hidden_act"):
+        reshard.open(tmp_path, recipe="hf-to-meta")
+
+
 def fused_as_torchtitan(weights):
     fused = dict(weights)
     fused["lm_head.weight"] = fused.pop("output.weight")

@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import shutil
+import threading
 
 import pytest
 import torch
@@ -107,8 +108,9 @@ def test_a_replacement_that_stopped_between_its_renames_is_undone(tmp_path):
     assert state_of(tmp_path / "out.zarr") == "old"
 
 
-@pytest.mark.parametrize("many_files", [False, True])
-def test_all_is_synced_before_the_rename_and_the_rename_after(many_files, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("many_files", "network"), [(False, None), (True, None), (True, "fuse")])
+def test_all_is_synced_before_the_rename_and_the_rename_after(many_files, network, tmp_path, monkeypatch):
+    monkeypatch.setattr(posix, "network_file_system", lambda _: network)
     monkeypatch.setattr(flusher, "_MANY_FILES", 1 if many_files else 1000)
     save_file(NEW, tmp_path / "new.safetensors")
     log = []
@@ -121,7 +123,8 @@ def test_all_is_synced_before_the_rename_and_the_rename_after(many_files, tmp_pa
     rename = log.index(("rename", None))
     last_write = max(position for position, (name, _) in enumerate(log) if name == "pwrite")
     inodes = [path.stat().st_ino for path in (tmp_path / "out.zarr", *(tmp_path / "out.zarr").rglob("*"))]
-    expected = {("sync_file_system", None)} if many_files else {("fsync", inode) for inode in inodes}
+    at_once = many_files and not network and posix.can_sync_file_system(tmp_path)
+    expected = {("sync_file_system", None)} if at_once else {("fsync", inode) for inode in inodes}
     assert expected <= set(log[last_write:rename])
     assert ("fsync", tmp_path.stat().st_ino) in log[rename:]
 
@@ -135,7 +138,11 @@ def test_a_sync_that_fails_in_the_background_fails_the_run(many_files, tmp_path,
     errors = [OSError(errno.EIO, os.strerror(errno.EIO))]
 
     def fail_once(number, name, arguments):
-        if name == ("sync_file_system" if many_files else "fsync") and errors:
+        if (
+            name in ("sync_file_system", "fsync")
+            and threading.current_thread() is not threading.main_thread()
+            and errors
+        ):
             raise errors.pop()
 
     with storage_operations(fail_once), pytest.raises(reshard.ReshardError, match=os.strerror(errno.EIO)):

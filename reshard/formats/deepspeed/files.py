@@ -40,17 +40,17 @@ def is_tag_folder(folder: Folder) -> bool:
     return is_universal(folder) and UNIVERSAL_OPTIMIZER_FILE in folder.folder(UNIVERSAL_FOLDER).files
 
 
-def unsupported(where: object, variant: str, advice: str = "") -> ReshardError:
+def refusal(where: object, variant: str, advice: str = "") -> ReshardError:
     advice = advice or "Load it in the job that saved it, save the whole state dict there, and convert that."
     return ReshardError(f"{where} is a DeepSpeed checkpoint {variant}, which is not supported. {advice}")
 
 
 def refuse_unsupported_files(folder: Folder) -> None:
     if any(map(_EXPERT_FILE.fullmatch, folder.files)):
-        raise unsupported(folder, "with expert parallelism (MoE)")
+        raise refusal(folder, "with expert parallelism (MoE)")
     if any(map(_LAYER_FILE.fullmatch, folder.files)):
-        raise unsupported(folder, "with pipeline parallelism")
+        raise refusal(folder, "with pipeline parallelism")
     if any(int(match["mp_rank"]) for match in map(_ANY_FILE.fullmatch, folder.files) if match):
-        raise unsupported(folder, "with tensor parallelism (it has files of mp_rank_01 or above)")
+        raise refusal(folder, "with tensor parallelism (it has files of mp_rank_01 or above)")
     if "offloaded_tensors" in folder.folders:
-        raise unsupported(folder, "with NVMe offload")
+        raise refusal(folder, "with NVMe offload")

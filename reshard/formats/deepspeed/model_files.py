@@ -13,7 +13,7 @@ from reshard.checkpoint.pieces import Data
 from reshard.checkpoint.tensor import ShardedTensor, StoredShard, Tensor, check_stored_as
 from reshard.errors import DamagedError, damaged, parsing
 from reshard.formats.deepspeed.entries import required_tensor
-from reshard.formats.deepspeed.files import FORMAT_NAME, MODEL_FILE, rank_model_file, unsupported
+from reshard.formats.deepspeed.files import FORMAT_NAME, MODEL_FILE, rank_model_file, refusal
 from reshard.formats.deepspeed.flat import Fragment, Spread, unflattened
 from reshard.formats.entries import Entries, Entry, entries_of
 from reshard.formats.pytorch.per_rank import united_value
@@ -226,10 +226,10 @@ def _refuse_unsupported(saved: Mapping[str, Any], folder: Folder, *, per_rank: b
     """Also when the files that would show it were not copied along."""
     degrees = saved.get("checkpoint_parallel_dimensions") or {"tp_degree": saved.get("mp_world_size", 1)}
     if degrees.get("pp_degree", 1) > 1 or saved["module"] is None:
-        raise unsupported(folder, "with pipeline parallelism")
+        raise refusal(folder, "with pipeline parallelism")
     if degrees["tp_degree"] > 1:
-        raise unsupported(folder, "with tensor parallelism")
+        raise refusal(folder, "with tensor parallelism")
     if isinstance(saved.get("num_experts"), list) or saved.get("ds_autoep_layers"):
-        raise unsupported(folder, "with expert parallelism (MoE)")
+        raise refusal(folder, "with expert parallelism (MoE)")
     if per_rank and 0 < _zero_config(saved).get("mics_shard_size", 0) < saved["dp_world_size"]:
-        raise unsupported(folder, "with MiCS replica groups")
+        raise refusal(folder, "with MiCS replica groups")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from reshard.errors import parsing
 from reshard.formats.deepspeed.entries import required_tensor, saved_step
-from reshard.formats.deepspeed.files import unsupported
+from reshard.formats.deepspeed.files import refusal
 from reshard.formats.pytorch.pickles.inert import fields
 from reshard.formats.pytorch.saved.archive import load_saved
 from reshard.formats.pytorch.saved.tensors import SavedTensor
@@ -39,10 +39,10 @@ class OptimizerFile:
         with parsing(self.name, EXPECTED):
             saved = load_saved(blob)["optimizer_state_dict"]
             if saved.get("ds_zero_partition_groups"):
-                raise unsupported(self.name, "with expert parallelism (MoE)")
+                raise refusal(self.name, "with expert parallelism (MoE)")
             self.is_stage_3 = "fp32_flat_groups" in saved
             if not self.is_stage_3 and "single_partition_of_fp32_groups" not in saved:
-                raise unsupported(self.name, "from before release 0.6, or from an optimizer other than ZeRO's")
+                raise refusal(self.name, "from before release 0.6, or from an optimizer other than ZeRO's")
             masters = saved["fp32_flat_groups" if self.is_stage_3 else "single_partition_of_fp32_groups"]
             wrapped = saved["optimizer_state_dict" if self.is_stage_3 else "base_optimizer_state"]
             if isinstance(wrapped, list):  # elastic_checkpoint saves the state alone, without the groups' settings

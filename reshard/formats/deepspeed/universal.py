@@ -15,7 +15,6 @@ from reshard.checkpoint.paths import flat_name
 from reshard.checkpoint.tensor import WholeTensor
 from reshard.errors import DamagedError, damaged, parsing, warn
 from reshard.formats.deepspeed.entries import (
-    FORMAT_NAME,
     add_settings,
     add_step,
     required_tensor,
@@ -23,6 +22,7 @@ from reshard.formats.deepspeed.entries import (
     state_path,
 )
 from reshard.formats.deepspeed.files import (
+    FORMAT_NAME,
     MASTER,
     MODEL_FILE,
     UNIVERSAL_FOLDER,

@@ -17,7 +17,7 @@ from reshard.checkpoint.pieces import Data, advanced
 from reshard.checkpoint.tensor import Tensor
 from reshard.errors import DamagedError, ReshardError, damaged, parsing, warn
 from reshard.formats.deepspeed.entries import add_settings, add_step, required_tensor, state_path
-from reshard.formats.deepspeed.files import FORMAT_NAME, MODEL_FILE, RANK_FILE, optimizer_file, unsupported
+from reshard.formats.deepspeed.files import FORMAT_NAME, MODEL_FILE, RANK_FILE, optimizer_file, refusal
 from reshard.formats.deepspeed.flat import FlatGroup, Fragment, joined_group, sliced_group, unflattened
 from reshard.formats.deepspeed.model_files import ModelFiles
 from reshard.formats.deepspeed.optimizer_file import EXPECTED, OptimizerFile
@@ -52,7 +52,7 @@ def _file_prefix(folder: Folder) -> str:
     model = ModelFiles(folder, per_rank=False)
     advice = f"give {model.name} itself, with --include 'module.*' --strip-prefix module"
     if not model.groups:
-        raise unsupported(folder, "saved without ZeRO (stage 0)", f"To read its weights, {advice}.")
+        raise refusal(folder, "saved without ZeRO (stage 0)", f"To read its weights, {advice}.")
     raise DamagedError(f"{missing} Copy them, or for the 16-bit weights alone {advice}.", str(folder))
 
 

@@ -73,7 +73,7 @@ class Ocdbt:
         except ImportError:
             raise ReshardError(
                 f"{self._folder} is an Orbax checkpoint in OCDBT form, and reading that needs tensorstore. "
-                "Install it with: pip install 'reshard[orbax]'"
+                "Install it with: pip install tensorstore"
             ) from None
         memory = tensorstore.KvStore.open("memory://").result()
         memory[MANIFEST] = data

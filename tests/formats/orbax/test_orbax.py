@@ -100,7 +100,7 @@ def test_a_flipped_bit_in_the_ocdbt_tree_is_found(pattern, tmp_path):
 def test_without_tensorstore_only_ocdbt_is_refused(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorstore", None)
     status, _, err = cli("inspect", checkpoint_of("orbax-ocdbt"))
-    assert status == 2 and "pip install 'reshard[orbax]'" in err
+    assert status == 2 and "pip install tensorstore" in err
     assert_same_tensors(reshard.open(checkpoint_of("orbax-zarr3")), expected_tensors("orbax-zarr3"))
 
 

@@ -25,6 +25,7 @@ from reshard.text import format_size
 
 ZIP_MAGIC = b"PK\x03\x04"
 LOCAL_HEADER = struct.Struct("<4s22xHH")  # the magic, and the lengths of the name and the extra field
+_END_MAGIC, _END_BYTES = b"PK\x05\x06", 22
 _PRE_ZIP_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 _EXPECTED = "a torch.save file"
 
@@ -69,6 +70,14 @@ def _refuse_big_endian(blob: Blob) -> None:
     raise ReshardError(f"{blob.name} is big-endian. Load and save it with torch on a little-endian machine.")
 
 
+def _not_one_archive(blob: Blob) -> DamagedError:
+    return DamagedError(
+        f"{blob.name} has other bytes before its last zip archive. It is damaged, or is one rank's part of a "
+        "DCP checkpoint: give the folder with its .metadata, or use another copy.",
+        blob.name,
+    )
+
+
 class Archive:
     """A zip that fills ``blob``, or a range of it."""
 
@@ -80,17 +89,15 @@ class Archive:
             try:
                 listing = zipfile.ZipFile(io.BufferedReader(BlobFile(blob, start, self.size))).infolist()
             except (zipfile.BadZipFile, OSError) as error:
-                problem = f"has no whole zip archive at byte {start:,}"
-                if size is None:
-                    problem = "lacks the end of its zip archive, as if its download or save had been cut short"
+                if size is not None:
+                    raise damaged(blob.name, f"has no whole zip archive at byte {start:,} ({error})") from None
+                if blob.read(max(blob.size - _END_BYTES, 0)).startswith(_END_MAGIC) and "zip64" in str(error):
+                    raise _not_one_archive(blob) from None
+                problem = "lacks the end of its zip archive, as if its download or save had been cut short"
                 raise damaged(blob.name, f"{problem} ({error})") from None
-        # zipfile passes over whatever lies before the last archive.
+        # Older releases of zipfile pass over whatever lies before the last archive.
         if min((entry.header_offset for entry in listing), default=0):
-            raise DamagedError(
-                f"{blob.name} has other bytes before its last zip archive. It is damaged, or is one rank's part of a "
-                "DCP checkpoint: give the folder with its .metadata, or use another copy.",
-                blob.name,
-            )
+            raise _not_one_archive(blob)
         self._entries = {entry.filename.partition("/")[2]: entry for entry in listing}
         if len(self._entries) < len(listing):
             raise damaged(blob.name, "has two zip entries of the same name")
