@@ -22,7 +22,7 @@ def main() -> None:
     groups = [*RACES, *TABLES]
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
     parser.add_argument(
-        "--only", nargs="+", choices=groups, default=groups, help="tenfold needs 50 GB of disk, the rest 15"
+        "--only", nargs="+", choices=groups, default=groups, help="tenfold needs 50 GB of disk, the rest 20"
     )
     parser.add_argument("--folder", type=Path, help="keep the workloads here for the next run")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each command; the median is shown")

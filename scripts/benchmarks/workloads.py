@@ -49,6 +49,14 @@ def rows(name: str, shape: tuple[int, ...], start: int, stop: int, dtype: torch.
     return (down[start:stop] * torch.randn(shape[1:], generator=generator)).to(dtype)
 
 
+class _JustInTime(dcp.DefaultSavePlanner):
+    """Gives a shard its values as it is about to be written, so that a workload may be larger than the memory."""
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
+        buffer, name, start = super().resolve_data(write_item), write_item.index.fqn, write_item.index.offset[0]
+        return buffer.copy_(rows(name, tuple(write_item.tensor_data.size), start, start + len(buffer), buffer.dtype))
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
@@ -71,12 +79,15 @@ class Workload:
         torch.set_num_threads(1)
         dist.init_process_group("gloo", f"file://{rendezvous}/store", world_size=self.ranks, rank=rank)
         mesh = init_device_mesh("cpu", (self.ranks,))
-        state = {}
-        for name, shape in self.shapes.items():
-            held = shape[0] // self.ranks
-            local = rows(name, shape, rank * held, (rank + 1) * held, self.dtype)
-            state[name] = DTensor.from_local(local, mesh, [Shard(0)], run_check=False)
-        dcp.save(state, checkpoint_id=path)
+        buffers = {
+            shape: torch.empty(shape[0] // self.ranks, *shape[1:], dtype=self.dtype)
+            for shape in {*self.shapes.values()}
+        }
+        state = {
+            name: DTensor.from_local(buffers[shape], mesh, [Shard(0)], run_check=False)
+            for name, shape in self.shapes.items()
+        }
+        dcp.save(state, checkpoint_id=path, planner=_JustInTime())
         dist.destroy_process_group()
 
 

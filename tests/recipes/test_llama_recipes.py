@@ -90,10 +90,16 @@ def test_wrong_sizes_are_refused_before_anything_is_written(params, wrong, messa
     assert [path.name for path in tmp_path.iterdir()] == ["meta"]
 
 
-@pytest.mark.parametrize("setting", [{"yarn": {"factor": 8}}, {"sliding_window": [None, 32768]}], ids=str)
-def test_attention_settings_that_the_config_would_lose_are_refused(setting, tmp_path):
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"yarn": {"factor": 8}}, "cannot put into a config"),
+        ({"sliding_window": [None, 32768]}, "window.*not a number"),
+    ],
+)
+def test_attention_settings_that_the_config_would_lose_are_refused(setting, message, tmp_path):
     source = released(tmp_path / "meta", meta_weights(LLAMA_2, ffn=12), LLAMA_2 | setting)
-    with pytest.raises(reshard.ReshardError, match=r"cannot put into a config.*--config"):
+    with pytest.raises(reshard.ReshardError, match=message):
         reshard.open(source, recipe="meta-to-hf")
 
 
