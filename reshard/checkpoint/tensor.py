@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from math import prod
@@ -128,6 +129,14 @@ def crop(tensor: Tensor, box: Box) -> Tensor:
     if not box.fits(tensor.shape):
         raise InvalidError(f"{box} lies outside a tensor of shape {list(tensor.shape)}.")
     return tensor if box.lengths == tensor.shape else _Crop(tensor, box)
+
+
+def main_dtype(tensors: Iterable[Tensor]) -> DType | None:
+    """The dtype that holds the most bytes; of two with as many, the first."""
+    nbytes: Counter[DType] = Counter()
+    for tensor in tensors:
+        nbytes[tensor.dtype] += tensor.nbytes
+    return max(nbytes, key=nbytes.__getitem__, default=None)
 
 
 def check_shape(name: str, shape: Shape, dtype: DType) -> None:
