@@ -27,6 +27,21 @@ def _repeatable(flag: str, metavar: str, help: str, **more: Any) -> Option:
     return _reading(flag, metavar, f"{help} May be repeated.", multiple=True, **more)
 
 
+class _Quantize(Option):
+    """Its help ends with the schemes, which load only when it is shown."""
+
+    @property
+    def help(self) -> str | None:
+        from reshard.transforms.quantization.schemes import quantizers
+
+        *others, last = quantizers()
+        return f"{self._opening} {', '.join(others)} or {last}."
+
+    @help.setter
+    def help(self, opening: str | None) -> None:
+        self._opening = opening
+
+
 _SOURCE = (
     Option(["--from", "from_format"], metavar="FORMAT", help="Read it as this format, such as trainer.", **ONCE),
     _repeatable("--also", "DIR", "Another node's folder of the same checkpoint.", type=PATH),
@@ -47,7 +62,7 @@ _WEIGHTS = (
     _reading("--config", "FILE", "The model's sizes, for a recipe, where the source lacks them.", type=PATH, **ONCE),
     _reading("--fill-from", "SRC", "Take the entries that are lacking from this checkpoint.", type=PATH, **ONCE),
     _reading("--dtype", "DTYPE", "Cast floats to bf16, fp16, fp32 or fp64. Integers, codes and scales stay.", **ONCE),
-    _reading("--quantize", "SCHEME", "Quantise projections to fp8-block, fp8-channel, mxfp4 or nvfp4.", **ONCE),
+    _Quantize(["--quantize"], metavar="SCHEME", help="Quantise projections to", **ONCE),
     _repeatable("--keep-dtype", "GLOB", "Neither cast nor quantise these names."),
 )
 READING = (*_SOURCE, *_NAMES, *_WEIGHTS)  # in the order in which they apply

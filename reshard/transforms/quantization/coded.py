@@ -5,6 +5,8 @@
     up_proj.weight        + up_proj.weight_scale_inv, up_proj.input_scale
     up_proj.qweight       + up_proj.scales, up_proj.qzeros, up_proj.g_idx
     experts.down_blocks   + experts.down_scales
+
+The names here are the usual ones, also of schemes that reshard only copies. A ``Scheme`` may declare others.
 """
 
 import re
@@ -14,7 +16,7 @@ from typing import NamedTuple
 from reshard.checkpoint.tensor import Tensor
 
 _PACKED = ("weight_packed", "qweight")  # codes, whatever their dtype
-_OF_A_MODULE = ("weight", *_PACKED, "W_q", "codes", "qdata", "_weight_qdata")
+_CODES = ("weight", *_PACKED, "W_q", "codes", "qdata", "_weight_qdata")
 NEVER_CODES = ("bool", "int64", "complex64", "complex128")
 _SIDE = re.compile(r"scale|zero|g_idx|absmax|quant_map|qmap|codebook|^SCB$|^_?weight_|_shape$")
 _OF_ACTIVATIONS = re.compile(
@@ -39,16 +41,22 @@ def is_of_activations(name: str) -> bool:
 
 def coded_weights_of(tensors: Mapping[str, Tensor]) -> list[CodedWeight]:
     """Codes that have lost all their side tensors are among them, if their name or dtype gives them away."""
-    candidates = [name for name in tensors if _may_be_codes(name, tensors)]
+    if not (candidates := [name for name in tensors if _may_be_codes(name, tensors)]):
+        return []
+    from reshard.transforms.quantization.schemes import SCHEMES  # a plain checkpoint loads none of them
+
+    codes_names = {*_CODES, *(name for scheme in SCHEMES for name in scheme.codes_names)}
+    side_names = {name for scheme in SCHEMES for name in scheme.side_names}
     beside: dict[str, list[str]] = {}
-    for name in tensors if candidates else ():
-        if _SIDE.search(leaf := name.rpartition(".")[2]) and leaf not in _OF_A_MODULE:
+    for name in tensors:
+        leaf = name.rpartition(".")[2]
+        if (leaf in side_names or _SIDE.search(leaf)) and leaf not in codes_names:
             beside.setdefault(name.removesuffix(leaf), []).append(leaf)
 
     coded_weights = []
     for name in candidates:
         module = name.removesuffix(leaf := name.rpartition(".")[2])
-        if leaf in _OF_A_MODULE:
+        if leaf in codes_names:
             stem, leaves = "weight", beside.get(module, [])
         else:  # a bare parameter, such as stacked experts
             stem = leaf.removesuffix("_blocks").removesuffix("_packed")

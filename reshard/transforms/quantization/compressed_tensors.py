@@ -5,8 +5,9 @@ from typing import Any
 
 from reshard.errors import InvalidError
 from reshard.sharding.box import Shape
-from reshard.transforms.quantization.settings import Settings, section
-from reshard.transforms.quantization.weight import Stored, sizes
+from reshard.transforms.quantization.projections import Kept
+from reshard.transforms.quantization.scheme import Stored
+from reshard.transforms.quantization.settings import Settings, section, stated_blocks
 
 METHOD = "compressed-tensors"
 
@@ -22,7 +23,7 @@ def blocks_in(groups: Sequence[Settings]) -> list[Shape]:
     found = []
     for group in groups:
         block = group.get("block_structure")
-        found += sizes(*block) if isinstance(block, list) else sizes(1, group.get("group_size"))
+        found += stated_blocks(*block) if isinstance(block, list) else stated_blocks(1, group.get("group_size"))
     return found
 
 
@@ -38,7 +39,8 @@ def further_change(settings: Settings) -> str | None:
     return "transform_config" if section(section(settings, "transform_config"), "config_groups") else None
 
 
-def settings_for(format: str, weights: Settings, activations: Settings | None, ignore: Sequence[str]) -> dict[str, Any]:
+def settings_for(format: str, weights: Settings, activations: Settings | None, kept: Kept) -> dict[str, Any]:
+    """Both are symmetric floats, unless they say otherwise. Activations are quantised as the model runs."""
     group = {
         "targets": ["Linear"],
         "format": format,
@@ -50,5 +52,5 @@ def settings_for(format: str, weights: Settings, activations: Settings | None, i
         "format": format,
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
-        "ignore": list(ignore),
+        "ignore": [*kept.names, *(f"re:{pattern}" for pattern in kept.patterns)],
     }

@@ -1,9 +1,8 @@
 """``--dequantize``: each quantised weight as the plain model has it."""
 
-from collections import Counter
-
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.dtypes import DTYPES, DType
+from reshard.checkpoint.tensor import main_dtype
 from reshard.errors import ReshardError, warn
 from reshard.text import count, some
 from reshard.transforms.cast import cast
@@ -11,8 +10,8 @@ from reshard.transforms.moves import apply_moves
 from reshard.transforms.quantization.claims import is_quantized
 from reshard.transforms.quantization.coded import is_of_activations
 from reshard.transforms.quantization.experts import as_the_plain_model_has_them
-from reshard.transforms.quantization.schemes import METHODS
-from reshard.transforms.quantization.settings import section, settings_of, without_settings
+from reshard.transforms.quantization.schemes import SCHEMES, methods
+from reshard.transforms.quantization.settings import Settings, section, settings_of, without_settings
 from reshard.transforms.quantization.survey import survey, unknown_scheme
 
 
@@ -21,7 +20,7 @@ def dequantize(checkpoint: Checkpoint) -> Checkpoint:
     settings = settings_of(checkpoint)
     if (scheme := unknown_scheme(settings)) and is_quantized(checkpoint):
         raise ReshardError(
-            f"Cannot dequantise the scheme {scheme!r}: reshard knows {', '.join(METHODS)}. Use its own library, or "
+            f"Cannot dequantise the scheme {scheme!r}: reshard knows {', '.join(methods())}. Use its own library, or "
             "leave --dequantize out to copy it bit for bit."
         )
     weights, unread = survey(checkpoint)
@@ -35,8 +34,9 @@ def dequantize(checkpoint: Checkpoint) -> Checkpoint:
 
     dtype = _model_dtype(checkpoint)
     plain = apply_moves(checkpoint, [w.replaced_by(cast(w.plain, dtype, w.name)) for w in weights])
+    sides = ("weight_scale", "weight_scale_inv", ".scales", *_own_side_names(settings))
     for name in plain.tensors if settings else ():
-        if name.endswith(("weight_scale", "weight_scale_inv", ".scales")):
+        if name.endswith(sides):
             raise ReshardError(
                 f"{name!r} holds scales, but no codes lie beside it, so the plain model would lack what it does. "
                 "If it is only left over, leave it out with --exclude."
@@ -46,6 +46,11 @@ def dequantize(checkpoint: Checkpoint) -> Checkpoint:
     if unused:
         warn(f"Left out {count(len(unused), 'scale')} of activations, which a plain model lacks: {some(unused, 3)}.")
     return as_the_plain_model_has_them(without_settings(plain.without(set(unused))))
+
+
+def _own_side_names(settings: Settings) -> list[str]:
+    schemes = (scheme for scheme in SCHEMES if settings.get("quant_method") in scheme.methods)
+    return [f".{name}" for scheme in schemes for name in scheme.side_names]
 
 
 def plain_form(checkpoint: Checkpoint) -> Checkpoint | None:
@@ -65,8 +70,5 @@ def _model_dtype(checkpoint: Checkpoint) -> DType:
     for holder in (config, section(config, "text_config")):
         if (named := DTYPES.get(str(holder.get("dtype") or holder.get("torch_dtype")))) and named.is_castable:
             return named
-    nbytes: Counter[DType] = Counter()
-    for name, tensor in checkpoint.tensors.items():
-        if tensor.dtype.is_castable and name.endswith(".weight"):
-            nbytes[tensor.dtype] += tensor.nbytes
-    return max(nbytes, key=nbytes.__getitem__, default=DTYPES["bfloat16"])
+    plain = (t for name, t in checkpoint.tensors.items() if t.dtype.is_castable and name.endswith(".weight"))
+    return main_dtype(plain) or DTYPES["bfloat16"]

@@ -4,35 +4,58 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from reshard.checkpoint.dtypes import DTYPES, Array, DType
-from reshard.checkpoint.floats import widened
+from reshard.checkpoint.floats import round_into, widened
 from reshard.checkpoint.tensor import Computed, Summary, Tensor
 from reshard.errors import ReshardError
 from reshard.sharding.box import Box, Shape, ceil_div, replaced
 from reshard.transforms.quantization.blocks import by_blocks, grid_of, strips
-from reshard.transforms.quantization.minifloats import Minifloat
 
-SINGLE = np.dtype(np.float32)
+_SINGLE = np.dtype(np.float32)
 _SHORT_BLOCKS = (16, 32)
 
 
-# From the peaks of blocks, a dtype and any further inputs: the scales as stored, and as the factors that a reader gets.
+class NumberFormat(Protocol):
+    """The numbers that codes stand for, as a ``Minifloat`` has them."""
+
+    @property
+    def bits(self) -> int: ...
+    @property
+    def largest(self) -> float: ...
+    @property
+    def dtype(self) -> DType: ...
+
+    def encode(self, values: Array) -> Array:
+        """The nearest codes of some rows of float32, as bytes."""
+
+
+# From a weight, the peaks of some of its blocks, and its further inputs, a rule gives the scales twice: as they are
+# stored, and as the factors that a reader gets. Its name enters the fingerprint that --resume compares.
 Rule = Callable[..., tuple[Array, Array]]
 
 
-class Quantized(NamedTuple):
+def _linear_rule(weight: Encoding, peaks: Array) -> tuple[Array, Array]:
+    """The peak becomes the largest code."""
+    dtype = weight.scale_dtype
+    stored = np.empty(peaks.shape, dtype.bits)
+    round_into(stored, dtype, np.where(peaks > 0, peaks / np.float32(weight.format.largest), np.float32(1)))
+    np.maximum(stored, 1, out=stored)  # a tiny peak must not make it zero
+    return stored, widened(stored, dtype, _SINGLE)
+
+
+class Encoding(NamedTuple):
     """One weight, and how it is to be quantised."""
 
     name: str
     source: Tensor
-    format: Minifloat
+    format: NumberFormat
     matrix_block: Shape
-    rule: Rule
     scale_dtype: DType
+    rule: Rule = _linear_rule
     further: tuple[Tensor, ...] = ()  # of one float32 each
 
     @property
@@ -46,9 +69,9 @@ class Quantized(NamedTuple):
         for strip, index in strips(Box.whole(elements.shape)):
             _raise_peaks(peaks[index[:-1]], _magnitudes(elements[index]), strip.offsets[-2], self.matrix_block)
         with np.errstate(all="ignore"):
-            values = widened(peaks, self.source.dtype, SINGLE)
+            values = widened(peaks, self.source.dtype, _SINGLE)
             if np.isfinite(values).all():
-                stored, factors = self.rule(values, self.scale_dtype, *(array.view(np.float32) for array in further))
+                stored, factors = self.rule(self, values, *(array.view(np.float32) for array in further))
                 if np.isfinite(factors).all():
                     return stored, factors
         raise ReshardError(
@@ -81,7 +104,7 @@ def _raise_peaks(peaks: Array, rows: Array, first_row: int, block: Shape) -> Non
 class _OfWeight(Computed):
     """Each element is for ``span`` elements of the weight."""
 
-    def __init__(self, weight: Quantized, dtype: DType, span: Shape) -> None:
+    def __init__(self, weight: Encoding, dtype: DType, span: Shape) -> None:
         self._weight, self._span, self.inputs = weight, span, (weight.source, *weight.further)
         self.shape, self.dtype = grid_of(weight.source.shape, span), dtype
         self.key = weight.format.bits, weight.block, weight.rule.__name__
@@ -94,7 +117,7 @@ class _OfWeight(Computed):
 
 
 class Scales(_OfWeight):
-    def __init__(self, weight: Quantized) -> None:
+    def __init__(self, weight: Encoding) -> None:
         super().__init__(weight, weight.scale_dtype, weight.block)
 
     def compute(self, box: Box, inputs: Sequence[Array], out: Array) -> None:
@@ -102,7 +125,7 @@ class Scales(_OfWeight):
 
 
 class Codes(_OfWeight):
-    def __init__(self, weight: Quantized) -> None:
+    def __init__(self, weight: Encoding) -> None:
         ones = (1,) * len(weight.block)
         super().__init__(weight, weight.format.dtype, replaced(ones, len(ones) - 1, 8 // weight.format.bits))
 
@@ -110,7 +133,7 @@ class Codes(_OfWeight):
         weight, whole = self._weight, Box.whole(inputs[0].shape)
         _, factors = weight.scales(inputs)
         for strip, index in strips(whole):
-            values = widened(inputs[0][index], weight.source.dtype, SINGLE)
+            values = widened(inputs[0][index], weight.source.dtype, _SINGLE)
             by_blocks(np.divide, values, strip, factors, whole.offsets, weight.block)
             out[index] = weight.format.encode(values)
 
@@ -123,7 +146,7 @@ class GlobalScale(Summary):
         self._target = np.float32(target)
 
     def of_part(self, source: Tensor, elements: Array) -> float:
-        return float(widened(_magnitudes(elements).max(keepdims=True), source.dtype, SINGLE).item())
+        return float(widened(_magnitudes(elements).max(keepdims=True), source.dtype, _SINGLE).item())
 
     def of_all(self, parts: Sequence[float]) -> Array:
         with np.errstate(all="ignore"):

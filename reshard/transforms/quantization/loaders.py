@@ -6,38 +6,40 @@ from reshard.checkpoint.tensor import Tensor
 from reshard.text import some
 from reshard.transforms.quantization.experts import LLAMA4, ONLY_STACKED
 from reshard.transforms.quantization.projections import experts_of, fused_as
-from reshard.transforms.quantization.targets import BLOCK, FP8_BLOCK, NVFP4
+from reshard.transforms.quantization.scheme import Quantizer
+from reshard.transforms.quantization.schemes.eight_bits import BLOCK, FP8_BLOCK, FP8_CHANNEL
+from reshard.transforms.quantization.schemes.fp4 import MXFP4, NVFP4
 
 _TRANSFORMERS = "transformers 5.27"
 
 
 def limits_of_loaders(
-    scheme: str, family: str, quantized: Mapping[str, Tensor], staying: Collection[str]
+    quantizer: Quantizer, family: str, quantized: Mapping[str, Tensor], staying: Collection[str]
 ) -> Iterator[str]:
     fused = set(map(_served_as, quantized))
     if parted := [name for name in staying if _served_as(name) in fused]:
         yield f"vLLM cannot load this: it fuses {some(parted, 3)} with layers that are quantised. Keep those too."
     if not family:
         return
+    has_plain_experts = any(experts_of(name) and name.endswith(".weight") for name in staying)
     if any(map(experts_of, quantized)):
-        if family in (LLAMA4 if scheme == FP8_BLOCK else ONLY_STACKED):
-            other = "fp8-channel" if scheme == FP8_BLOCK else FP8_BLOCK
+        if family in (LLAMA4 if quantizer.takes_stacks else ONLY_STACKED):
+            other = FP8_CHANNEL if quantizer.takes_stacks else FP8_BLOCK
             yield (
-                f"{_TRANSFORMERS} cannot load the experts of {family} in {scheme}, though vLLM can. For transformers, "
-                f"use {other}, or add --keep-dtype '*.experts.*'."
+                f"{_TRANSFORMERS} cannot load the experts of {family} in {quantizer.name}, though vLLM can. For "
+                f"transformers, use {other.name}, or add --keep-dtype '*.experts.*'."
             )
-        elif scheme == NVFP4 and family not in LLAMA4:
+        elif quantizer is NVFP4 and family not in LLAMA4:
             yield (
                 f"{_TRANSFORMERS} ignores the global scales of experts in nvfp4, and so gives wrong results. vLLM "
                 "reads them. For transformers, use mxfp4."
             )
-    elif (
-        scheme.endswith("fp4")
-        and family not in LLAMA4
-        and any(experts_of(n) and n.endswith(".weight") for n in staying)
-    ):
-        yield f"{_TRANSFORMERS} cannot load {scheme} beside experts that stay plain, though vLLM can."
-    if scheme == FP8_BLOCK and (misread := [name for name, tensor in quantized.items() if _is_misread(tensor)]):
+    elif quantizer in (MXFP4, NVFP4) and family not in LLAMA4 and has_plain_experts:
+        yield (
+            f"{_TRANSFORMERS} cannot load {quantizer.name} beside experts that stay plain, though vLLM can. For "
+            "transformers, use fp8-channel."
+        )
+    if quantizer is FP8_BLOCK and (misread := [name for name, tensor in quantized.items() if _is_misread(tensor)]):
         yield (
             f"Without a GPU that has FP8, {_TRANSFORMERS} misreads the scales of stacks and of partial blocks: "
             f"{some(misread, 1)}. To run it there, use fp8-channel, or --dequantize it first."

@@ -20,67 +20,87 @@ from reshard.transforms.quantization.projections import (
     is_projection,
     may_be_transposed,
 )
+from reshard.transforms.quantization.scheme import Quantizer
+from reshard.transforms.quantization.schemes import quantizers
+from reshard.transforms.quantization.schemes.gpt_oss import GPT_OSS_MXFP4
 from reshard.transforms.quantization.settings import KEY, without_settings
-from reshard.transforms.quantization.targets import FP8_BLOCK, GPT_OSS, TARGETS
 from reshard.transforms.select import matching
 
 
-def scheme_named(given: object) -> str:
-    if not isinstance(given, str) or (scheme := given.strip().lower().replace("_", "-")) not in TARGETS:
-        raise InvalidError(f"Cannot quantise to {given!r}. Use one of {', '.join(TARGETS)}.")
-    return scheme
-
-
 def quantize(checkpoint: Checkpoint, scheme: str, keep: Sequence[str] = ()) -> Checkpoint:
-    scheme, family = scheme_named(scheme), model_type(checkpoint)
+    quantizer, family = _quantizer_named(scheme), model_type(checkpoint)
     if coded_weights_of(checkpoint.tensors) or is_quantized(checkpoint):
         raise ReshardError(f"{checkpoint.location} is quantised already. To change its scheme, add --dequantize.")
     kept = matching(keep, list(checkpoint.tensors), "--keep-dtype")
     if family == "gpt_oss":
-        if scheme != "mxfp4":
-            raise ReshardError(f"transformers loads gpt-oss's experts in mxfp4 only, and not in {scheme}. Use that.")
-        target, chosen = GPT_OSS, [name for name in _stacks(checkpoint) if name not in kept]
+        if quantizer.name != GPT_OSS_MXFP4.name:
+            raise ReshardError(
+                f"transformers loads gpt-oss's experts in mxfp4 only, and not in {quantizer.name}. Use mxfp4."
+            )
+        quantizer, chosen = GPT_OSS_MXFP4, [name for name in _stacks(checkpoint) if name not in kept]
     else:
-        checkpoint, kept = _with_experts_apart(checkpoint, scheme, kept)
-        target, chosen = TARGETS[scheme], _projections(checkpoint, kept, with_stacks=scheme == FP8_BLOCK)
+        checkpoint, kept = _with_experts_apart(checkpoint, quantizer, kept)
+        chosen = _projections(checkpoint, kept, with_stacks=quantizer.takes_stacks)
 
     staying = _weights(checkpoint)
     # gpt-oss's stacks have their inputs on dim 1, as a matrix has.
-    if odd := {name for name in chosen if staying[name].shape[1] % target.group}:
-        warn(f"{scheme} takes inputs in groups of {target.group}, so these stay as they are: {some(sorted(odd), 3)}.")
+    odd = {name for name in chosen if staying[name].shape[1] % quantizer.group}
     quantized = {name: staying.pop(name) for name in chosen if name not in odd}
-    if not quantized and any(may_be_transposed(name, family) for name in staying):
-        raise ReshardError(
-            "--quantize finds no weight to quantise: layers such as c_fc may be GPT-2's Conv1D, and loaders take only "
-            "linear layers quantised. To make the model smaller, use --dtype bf16 instead."
-        )
     if not quantized:
-        raise ReshardError(
-            f"--quantize finds no weight to quantise among {some(checkpoint.tensors, 3)}. It goes by Hugging Face's "
-            "names, such as q_proj.weight: get those with --recipe or --rename."
+        raise ReshardError(f"--quantize finds no weight to quantise: {_why_none(checkpoint, quantizer, kept, odd)}")
+    if odd:
+        warn(
+            f"{quantizer.name} takes inputs in groups of {quantizer.group}, so these stay as they are: "
+            f"{some(sorted(odd), 3)}."
         )
-    for limit in limits_of_loaders(scheme, family, quantized, staying):
+    for limit in limits_of_loaders(quantizer, family, quantized, staying):
         warn(limit)
 
     layers: dict[str, dict[str, Tensor]] = {}
     for name, tensor in quantized.items():
         layers.setdefault(fused_as(name), {})[name] = tensor
-    moves = [_replacing(*made) for fused in layers.values() for made in target.encode(fused).items()]
+    moves = [_replacing(*made) for fused in layers.values() for made in quantizer.encode(fused).items()]
     result = without_settings(apply_moves(checkpoint, moves))
-    config, settings = result.config(), target.settings(Kept.of(staying, quantized))
+    config, settings = result.config(), quantizer.settings(Kept.of(staying, quantized))
     return result if config is None else result.with_config({**config, KEY: settings})
+
+
+def _quantizer_named(given: object) -> Quantizer:
+    known = quantizers()
+    if not isinstance(given, str) or (name := given.strip().lower().replace("_", "-")) not in known:
+        raise InvalidError(f"Cannot quantise to {given!r}. Use one of {', '.join(known)}.")
+    return known[name]
+
+
+def _why_none(checkpoint: Checkpoint, quantizer: Quantizer, kept: set[str], odd: set[str]) -> str:
+    family, weights = model_type(checkpoint), _weights(checkpoint)
+    if odd:
+        return f"no projection has a multiple of {quantizer.group} inputs. Use fp8-channel, which takes any size."
+    if any(is_projection(name, family) for name in kept & weights.keys()):
+        return "--keep-dtype matches every projection. Use a narrower pattern."
+    if transposed := [name for name in weights if may_be_transposed(name, family)]:
+        return (
+            f"{transposed[0]!r} is named like GPT-2's Conv1D layers, and transformers loads these schemes only into "
+            "Linear layers. To halve a float32 model, use --dtype bf16 instead. Models such as Llama, Qwen and OPT "
+            "can be quantised."
+        )
+    return (
+        f"it goes by Hugging Face's names, such as q_proj.weight, and these are {some(checkpoint.tensors, 3)}. Get "
+        "those names with --recipe or --rename."
+    )
 
 
 def _stacks(checkpoint: Checkpoint) -> list[str]:
     return [name for name, tensor in _weights(checkpoint).items() if is_stack(name, tensor)]
 
 
-def _with_experts_apart(checkpoint: Checkpoint, scheme: str, kept: set[str]) -> tuple[Checkpoint, set[str]]:
-    """With the new names of what is kept. Only FP8 blocks have a stacked form that loaders know."""
+def _with_experts_apart(checkpoint: Checkpoint, quantizer: Quantizer, kept: set[str]) -> tuple[Checkpoint, set[str]]:
+    """With the new names of what is kept."""
     family, stacks = model_type(checkpoint), _stacks(checkpoint)
-    if family not in (*EITHER_WAY, *LLAMA4, *(() if scheme == FP8_BLOCK else ONLY_STACKED)):
+    if family not in (*EITHER_WAY, *LLAMA4, *(() if quantizer.takes_stacks else ONLY_STACKED)):
         return checkpoint, kept
-    modules = {experts_of(name) for name in stacks if name not in kept or (family in LLAMA4 and scheme != FP8_BLOCK)}
+    also_kept = family in LLAMA4 and not quantizer.takes_stacks  # compressed-tensors takes all its experts apart
+    modules = {experts_of(name) for name in stacks if also_kept or name not in kept}
     moves = {name: unstacking(checkpoint, name) for name in stacks if experts_of(name) in modules}
     parts = {part for name in kept & moves.keys() for part in moves[name].targets}
     return apply_moves(checkpoint, list(moves.values())), kept | parts

@@ -6,6 +6,7 @@ from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.documents import parse_document
+from reshard.sharding.box import Shape
 
 Settings = Mapping[str, Any]
 
@@ -19,6 +20,12 @@ _SIGNS = {"quant_algo": "modelopt", "weight_block_size": "fp8"}  # keys that tel
 def section(settings: Settings, key: str) -> Settings:
     """Empty if it is absent, or is no table."""
     return part if isinstance(part := settings.get(key), Mapping) else {}
+
+
+def stated_blocks(*values: object) -> list[Shape]:
+    """The one block that these values of a config make, or none if they are not two lengths."""
+    lengths = tuple(value for value in values if type(value) is int and value > 0)
+    return [lengths] if len(lengths) == len(values) == 2 else []
 
 
 def settings_of(checkpoint: Checkpoint) -> Settings:

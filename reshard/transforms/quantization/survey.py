@@ -8,9 +8,10 @@ from reshard.text import some
 from reshard.transforms.padding import unpadded
 from reshard.transforms.quantization import compressed_tensors
 from reshard.transforms.quantization.coded import CodedWeight, coded_weights_of, is_of_activations
-from reshard.transforms.quantization.schemes import METHODS, SCHEMES
+from reshard.transforms.quantization.scheme import Meaning, Stored
+from reshard.transforms.quantization.schemes import SCHEMES, methods
 from reshard.transforms.quantization.settings import Settings, settings_of
-from reshard.transforms.quantization.weight import CODES, Meaning, Part, QuantizedWeight, Stored
+from reshard.transforms.quantization.weight import CODES, Part, QuantizedWeight
 
 
 class Survey(NamedTuple):
@@ -20,7 +21,7 @@ class Survey(NamedTuple):
 
 def unknown_scheme(settings: Settings) -> str | None:
     """Its name, if the config has one that is not ours to read, however familiar its tensors may look."""
-    if settings and (method := settings["quant_method"]) not in METHODS:
+    if settings and (method := settings["quant_method"]) not in methods():
         return str(method)
     further = compressed_tensors.further_change(settings)
     return further and f"{settings['quant_method']} with a {further}"
@@ -33,7 +34,7 @@ def survey(checkpoint: Checkpoint) -> Survey:
     for coded in coded_weights:
         try:
             if unknown:
-                raise InvalidError(f"its scheme is {unknown!r}, and reshard knows {', '.join(METHODS)}")
+                raise InvalidError(f"its scheme is {unknown!r}, and reshard knows {', '.join(methods())}")
             found.weights.append(_read(checkpoint, coded, settings))
         except InvalidError as error:
             found.unread[coded.codes] = str(error)

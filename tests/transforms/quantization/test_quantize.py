@@ -168,10 +168,19 @@ def test_one_scheme_becomes_another(tmp_path):
     [
         (WEIGHT, "int4", {}, "Cannot quantise to 'int4'. Use one of fp8-block, fp8-channel, mxfp4, nvfp4"),
         ("decoder.linear_fc1.weight", "nvfp4", {}, "finds no weight to quantise.*--recipe"),
-        ("h.0.mlp.c_fc.weight", "nvfp4", {"model_type": "gpt2"}, "finds no weight to quantise.*Conv1D"),
+        ("h.0.mlp.c_fc.weight", "nvfp4", {"model_type": "gpt2"}, "finds no weight to quantise.*Conv1D.*--dtype bf16"),
         (WEIGHT, "fp8-block", {"model_type": "gpt_oss"}, "in mxfp4 only"),
     ],
 )
 def test_refusals(quantized, name, scheme, config, message):
     with pytest.raises(ReshardError, match=message):
         quantized({name: weights(32, 32)}, scheme, config)
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "message"),
+    [(48, {}, "no projection has a multiple of 32 inputs"), (32, {"keep_dtype": "*"}, "matches every projection")],
+)
+def test_the_names_are_not_blamed_where_they_are_known(quantized, columns, options, message):
+    with pytest.raises(ReshardError, match=message):
+        quantized({WEIGHT: weights(32, columns)}, "mxfp4", **options)

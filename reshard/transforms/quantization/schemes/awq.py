@@ -5,7 +5,8 @@ import numpy as np
 from reshard.checkpoint.dtypes import Array
 from reshard.errors import InvalidError
 from reshard.transforms.quantization.decoding import Coding, Decoded, Step, numbers
-from reshard.transforms.quantization.weight import CODES, Axis, Meaning, Scheme, Stored
+from reshard.transforms.quantization.scheme import Meaning, Scheme, Stored
+from reshard.transforms.quantization.weight import CODES, Axis
 from reshard.transforms.views import permute
 
 _PER_WORD = 8
@@ -30,14 +31,9 @@ def _read(stored: Stored) -> Meaning | None:
         raise InvalidError(f"it is packed for a kernel ({version}), and not as gemm")
     scales, zeros = stored.side("scales"), stored.side("qzeros")
     (inputs, words), groups = codes.shape[:2], max(scales.shape[:1], default=0)
-    fits = (
-        groups
-        and inputs % groups == 0
-        and (scales.shape, zeros.shape) == ((groups, _PER_WORD * words), (groups, words))
-    )
-    if not (
-        fits and len(codes.shape) == 2 and scales.dtype.is_castable and codes.dtype.name == zeros.dtype.name == "int32"
-    ):
+    shapes_fit = len(codes.shape) == 2 and (scales.shape, zeros.shape) == ((groups, _PER_WORD * words), (groups, words))
+    dtypes_fit = scales.dtype.is_castable and codes.dtype.name == zeros.dtype.name == "int32"
+    if not (shapes_fit and dtypes_fit and groups and inputs % groups == 0):
         raise InvalidError(
             f"its scales {list(scales.shape)} and qzeros {list(zeros.shape)} do not fit {codes.dtype} "
             f"{list(codes.shape)} as codes of 4 bits"

@@ -8,8 +8,9 @@ import numpy as np
 from reshard.errors import InvalidError
 from reshard.sharding.box import ceil_div
 from reshard.transforms.quantization.decoding import Coding, Decoded, Step, integers, numbers
+from reshard.transforms.quantization.scheme import Meaning, Scheme, Stored
 from reshard.transforms.quantization.settings import section
-from reshard.transforms.quantization.weight import CODES, Axis, Meaning, Scheme, Stored
+from reshard.transforms.quantization.weight import CODES, Axis
 from reshard.transforms.views import permute
 
 _WORD = 32

@@ -10,17 +10,9 @@ from reshard.errors import InvalidError
 from reshard.sharding.box import Shape, ceil_div
 from reshard.transforms.quantization import compressed_tensors
 from reshard.transforms.quantization.decoding import Coding, Decoded, Step, integers, numbers
-from reshard.transforms.quantization.weight import (
-    CODES,
-    Axes,
-    Meaning,
-    Scheme,
-    Stored,
-    along,
-    axes_of,
-    rows_of,
-    scaling,
-)
+from reshard.transforms.quantization.scales import scaling
+from reshard.transforms.quantization.scheme import Meaning, Scheme, Stored
+from reshard.transforms.quantization.weight import CODES, Axes, along, axes_of_codes, axes_of_side
 from reshard.transforms.reshape import reshape
 from reshard.transforms.views import permute
 
@@ -35,7 +27,10 @@ def _read(stored: Stored) -> Meaning | None:
     bits, columns = _bits_and_columns(stored)
     shape, coding = (*codes.shape[:-1], columns), integers(bits, -(1 << bits - 1))
     steps = [scales := scaling(stored, "scale", shape, compressed_tensors.blocks_in(groups))]
-    axes = {CODES: rows_of(codes, Fraction(_WORD, bits)), "scale": axes_of(stored.sides["scale"], scales.block)}
+    axes = {
+        CODES: axes_of_codes(codes, Fraction(_WORD, bits)),
+        "scale": axes_of_side(stored.sides["scale"], scales.block),
+    }
     axes["shape"] = (None,)
 
     compressed_tensors.check_zero_point(stored, groups)
@@ -47,7 +42,7 @@ def _read(stored: Stored) -> Meaning | None:
             raise InvalidError(f"its g_idx is {order.dtype} {list(order.shape)}, and not int32 {[columns]}")
         # Any column may then be in any group.
         axes |= {role: (*axes[role][:-1], None) for role in ("scale", "zero_point") if role in axes}
-        axes["g_idx"] = rows_of(codes, 1)[-1:]
+        axes["g_idx"] = axes_of_codes(codes, 1)[-1:]
     return Meaning(Decoded(stored.weight, codes, coding, steps, columns=columns, groups=order), axes)
 
 
@@ -75,7 +70,7 @@ def _zeros(stored: Stored, coding: Coding, grid: Shape, block: Shape) -> tuple[T
     """They are packed along the outputs, but for a single one, and in early releases."""
     zeros = stored.sides["zero_point"]
     if zeros.dtype.name == "int8" and zeros.shape == stored.sides["scale"].shape:
-        return numbers(reshape(zeros, grid), stored.weight), axes_of(zeros, block)
+        return numbers(reshape(zeros, grid), stored.weight), axes_of_side(zeros, block)
     if zeros.dtype.name != "int32" or zeros.shape != (*grid[:-2], ceil_div(grid[-2] * coding.bits, _WORD), grid[-1]):
         raise InvalidError(f"its zero_point, {zeros.dtype} {list(zeros.shape)}, does not fit its scales")
     turned = (*range(len(grid) - 2), len(grid) - 1, len(grid) - 2)
