@@ -13,8 +13,7 @@ from typing import Any
 
 from reshard.errors import ReshardError
 from reshard.models.families.cut_only import cut_only_model
-from reshard.models.families.declared.llama import FUSED_MLP
-from reshard.models.families.family import Model
+from reshard.models.families.family import FUSED_MLP, FUSED_QKV, Model
 from reshard.models.families.registry import model_of
 from reshard.models.families.weights import Axis
 from reshard.models.names import enclosing, tower_of
@@ -26,7 +25,7 @@ from reshard.sharding.placements import Cut, Fused, Shard, chunk
 _WRAPPER = re.compile(rf"(?<![^.])({'|'.join(WRAPPERS)})\.")
 _SHARING = {"heads": "kv_heads", "linear_value_heads": "linear_key_heads"}  # several of the first use one of the second
 _FUSED = (
-    Pack(("q", "k", "v"), "self_attn.qkv_proj"),
+    FUSED_QKV,
     FUSED_MLP,
     Pack(("shared_gate", "shared_up"), "mlp.shared_expert.gate_up_proj"),
     Pack(("shared_gate", "shared_up"), "mlp.shared_experts.gate_up_proj"),

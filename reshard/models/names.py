@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 EMBEDDINGS = frozenset({"embed_tokens", "tok_embeddings", "wte", "word_embeddings"})
 HEADS = frozenset({"lm_head", "output", "output_layer"})
+MEGATRON_EMBEDDING = "embedding.word_embeddings.weight"
+EXTRA_STATE = "_extra_state"  # torch's key for what a module saves beside its tensors
 _TOWER = re.compile(r"\.(vis(?:ion|ual)|audio)\w*\.")
 
 

@@ -26,9 +26,9 @@ def is_tied(checkpoint: Checkpoint) -> bool:
     """A config without the key has its family's default. transformers 4 leaves it out only where that is true."""
     if (config := checkpoint.config()) is None or (setting := tie_setting(checkpoint)) is False:
         return False
-    from reshard.models.families.registry import families
+    from reshard.models.families.registry import family_of
 
-    family = families().get(str(config.get("model_type"))) if setting is None else None
+    family = family_of(config) if setting is None else None
     return family is None or bool(family.defaults.get(TIE))
 
 

@@ -1,14 +1,21 @@
 """The declared families, against what transformers saves."""
 
+import copy
 import json
+from contextlib import suppress
 
 import pytest
 from safetensors.torch import load_file
 
+import reshard
 from reshard import ReshardError
-from reshard.models.families.registry import families, model_of
+from reshard.models.families import declared
+from reshard.models.families.config import Config
+from reshard.models.families.registry import families, model_of, stores_experts_apart
 from reshard.models.naming import stored_tensors
 from tests.support.families import SETTINGS, TEXT, save_tiny, tiny_config
+from tests.support.manual import blocks
+from tests.support.models import assert_close, logits_of, megatron_logits
 
 VARIANTS = [
     ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
@@ -34,15 +41,77 @@ def test_names_and_shapes_are_those_that_transformers_saves(family, changes, tmp
         n: shape for n, shape in saved.items() if not n.startswith(model.family.undeclared)
     }
     assert [model.family.architecture] == config["architectures"]
+    assert stores_experts_apart(family) == any(name.endswith(".experts.0.gate_proj.weight") for name in saved)
 
 
 @pytest.mark.parametrize("family", SETTINGS)
 def test_defaults_are_those_of_transformers(family):
-    config = type(tiny_config(family))().get_text_config().to_dict()
+    kind = type(tiny_config(family).get_text_config())
+    config = (kind(use_sliding_window=True) if hasattr(kind, "use_sliding_window") else kind()).to_dict()
     rope = config["rope_parameters"]
-    known = config | rope.get("full_attention", rope)
-    defaults = {key: value for key, value in families()[family].defaults.items() if key in known}
-    assert defaults == {key: known[key] for key in defaults}
+    known, defaults = config | rope.get("full_attention", rope), dict(families()[family].defaults)
+    assert defaults.pop("rope_parameters", {}).items() <= rope.items()
+    assert {key: known.get(key, value) for key, value in defaults.items()} == defaults
+
+
+def assert_means_what_transformers_takes(config, family):
+    """Unless either refuses the config, or it describes other weights: then the checkpoint would not fit."""
+    with suppress(ReshardError):
+        model, completed = model_of(config), None
+        with suppress(Exception):
+            completed = type(tiny_config(family)).from_dict(copy.deepcopy(config)).to_dict()
+        theirs = completed and model_of(completed | {"model_type": family})
+        if theirs and theirs.weights == model.weights:
+            assert model.family.megatron.settings(model) == model.family.megatron.settings(theirs)
+            return True
+    return False
+
+
+@pytest.mark.parametrize("family", [name for name, family in families().items() if family.megatron])
+def test_a_key_that_is_left_out_means_what_it_does_to_transformers(family, monkeypatch):
+    """This finds what a declaration's ``defaults`` lack."""
+    whole = tiny_config(family, use_sliding_window=True).to_dict() | {"model_type": family}
+    asked, get = set(), Config.get
+    with monkeypatch.context() as patch:
+        patch.setattr(Config, "get", lambda self, *keys: asked.update(keys) or get(self, *keys))
+        families()[family].megatron.settings(model_of(whole))
+    compared = 0
+    for key in sorted(asked & whole.get("text_config", whole).keys()):
+        config = copy.deepcopy(whole)
+        del config.get("text_config", config)[key]
+        compared += assert_means_what_transformers_takes(config, family)
+    assert compared
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
+def test_a_rope_scaling_that_is_added_to_a_newer_config_counts(family):
+    config = tiny_config(family).to_dict() | {"rope_scaling": {"rope_type": "linear", "factor": 3.0}}
+    assert assert_means_what_transformers_takes(config, family)
+
+
+@pytest.fixture
+def manuals_family(tmp_path, monkeypatch):
+    """The manual's example, as one more file among the declarations."""
+    [(_, example)] = blocks("docs/reference/families.md", "python")
+    (tmp_path / "seed.py").write_text(example)
+    monkeypatch.setattr(declared, "__path__", [*declared.__path__, str(tmp_path)])
+    monkeypatch.setitem(SETTINGS, "seed_oss", {})
+    families.cache_clear()
+    yield "seed_oss"
+    families.cache_clear()
+
+
+@pytest.mark.filterwarnings("ignore::reshard.ReshardWarning")
+def test_one_new_file_gives_a_family_the_frameworks_that_it_declares_and_no_other(manuals_family, tmp_path):
+    model = save_tiny(manuals_family, hf := tmp_path / "hf")
+    opened = reshard.open(hf, recipe="hf-to-megatron")
+    weights = {name: opened[name][...] for name in opened}
+    assert_close(megatron_logits(weights, opened.objects["args"]), logits_of(model))
+    assert not families()[manuals_family].torchtitan and not families()[manuals_family].vllm
+    with pytest.raises(ReshardError, match="model_type is seed_oss, and this recipe knows"):
+        reshard.open(hf, recipe="hf-to-torchtitan")
+    with pytest.raises(ReshardError, match=r"does not know how vLLM .* holds the model_type 'seed_oss'"):
+        reshard.convert(hf, tmp_path / "vllm", to="vllm", mesh="tp=2")
 
 
 def test_cuts_follow_the_packing():

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 import reshard
 from reshard.formats.megatron.parameter_order import Model, Spec
+from reshard.models.families.registry import families
 from tests.support.families import SETTINGS, add_prediction_layer, auto_class, save_tiny, tiny_config
 from tests.support.mcore import run_families
 from tests.support.models import assert_close, logits_of
@@ -31,10 +32,8 @@ _GEMMA3 = {"num_hidden_layers": 7, "layer_types": None, "rms_norm_eps": 1e-5}
 
 # A case is called by its builder, its family and any more words. Each has its changes to the tiny model's config.
 CASES = {
-    **{f"lm {family}": {} for family in ("llama", "mistral", "smollm3", "phi3", "nemotron", "glm", "glm4", "olmo2")},
-    **{f"lm {family}": {} for family in ("gemma", "gemma2", "mixtral", "gpt_oss", "glm4_moe", "glm4_moe_lite")},
-    **{f"lm {family}": {} for family in ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "deepseek_v2", "kimi_k2")},
-    **{f"lm {family}": {} for family in ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")},
+    **{f"lm {family}": {} for family in ("llama", "mistral", "gpt_oss", "glm4_moe", "glm4_moe_lite", "deepseek_v2")},
+    **{f"lm {family}": {} for family in ("qwen2", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5_text")},
     "lm llama biased": {"attention_bias": True, "mlp_bias": True, **rope("linear", factor=3.0)},
     "lm llama scaled": _LLAMA3,
     "lm qwen3 yarn": rope("yarn", **_YARN),
@@ -57,6 +56,9 @@ CASES = {
     "bridge qwen3_moe": {"mlp_only_layers": []},
     "bridge olmoe": {"num_key_value_heads": 4},
 }
+# Every other family that declares Megatron, and so any new one, is built by Megatron-LM as it is.
+_LISTED = {case.split()[1] for case in CASES}
+CASES |= {f"lm {name}": {} for name, family in families().items() if family.megatron and name not in _LISTED}
 NEED_A_CONFIG = ("glm", "llama4_text", "llama4")
 TOWERS_LEFT_OUT = {
     "gemma3": ["vision_tower.*", "multi_modal_projector.*"],

@@ -11,17 +11,15 @@ from safetensors.torch import load_file, save_file
 
 import reshard
 from reshard.models.families.registry import families
-from reshard.models.frameworks.megatron.dialects import DIALECTS, Dialect
+from reshard.models.frameworks.megatron.identify import TOLD_BY_SETTINGS
 from tests.support.corpus import CORPUS, checkpoint_of, expected_tensors
-from tests.support.families import SETTINGS, save_tiny
-from tests.support.manual import blocks
+from tests.support.families import save_tiny
 from tests.support.mcore import run_megatron
 from tests.support.models import assert_close, logits_of, megatron_logits, megatron_weights, pretrained
 from tests.support.tensors import assert_same_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::reshard.ReshardWarning")
 
-FAMILIES_PAGE = CORPUS.parents[1] / "docs/reference/families.md"
 ARGS = {
     "num_layers": 2,
     "hidden_size": 12,
@@ -344,21 +342,23 @@ def test_the_real_gpt_model_resumes_from_hugging_face(case, options, tmp_path):
     assert_close(logits_of(pretrained(hf), truth["tokens"]), truth["logits"][..., : options["vocab"]])
 
 
-@pytest.mark.parametrize("family", DIALECTS)
+@pytest.mark.parametrize("family", [name for name, family in families().items() if family.megatron])
 def test_the_args_that_are_written_describe_the_model(family, tmp_path):
     """test_megatron_families.py proves each direction by itself. This only keeps the two in step, at little cost."""
     save_tiny(family, tmp_path / "hf")
     towers = [f"{start}*" for start in families()[family].undeclared]
     reshard.convert(tmp_path / "hf", tmp_path / "out", to="megatron", recipe="hf-to-megatron", exclude=towers)
-    if not DIALECTS[family].needs_config:
+    if family in TOLD_BY_SETTINGS:
         (tmp_path / "out/config.json").unlink()
     back = reshard.open(tmp_path / "out", recipe="megatron-to-hf")
     assert_same_tensors(back, tensors_of(tmp_path / "hf", exclude=towers))
 
 
-def test_each_family_is_in_the_manuals_table():
-    rows = re.findall(r"^\| (?:`.*)", FAMILIES_PAGE.read_text(), re.MULTILINE)
-    assert {name for row in rows for name in re.findall(r"`(\w+)`", row.split("|")[1])} >= DIALECTS.keys()
+def test_a_plain_rope_stays_plain_in_a_family_that_scales_it_by_default(tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 300.0}
+    source = saved(tmp_path, *written_for_megatron("gpt_oss", tmp_path / "base", rope_parameters=rope))
+    reshard.convert(source, tmp_path / "hf", to="hf", recipe="megatron-to-hf")
+    assert_close(logits_of(pretrained(tmp_path / "hf")), logits_of(pretrained(tmp_path / "base")))
 
 
 RUN_CONFIG = """
@@ -554,17 +554,3 @@ def test_an_fp8_release_becomes_bfloat16_in_one_pass(form, recipe, tmp_path):
     reshard.convert(tmp_path / "fp8", tmp_path / "out", to=form, recipe=recipe, dequantize=True)
     reshard.convert(weights, tmp_path / "expected", to=form, recipe=recipe, config=config)
     assert_same_tensors(reshard.open(tmp_path / "out"), tensors_of(tmp_path / "expected"))
-
-
-def test_the_manuals_new_family(tmp_path, monkeypatch):
-    names = {"Dialect": Dialect, "DIALECTS": {}}
-    for _, example in blocks("docs/reference/families.md", "python"):
-        exec(example, names)
-    monkeypatch.setitem(families(), "seed_oss", names["SEED_OSS"])
-    monkeypatch.setitem(DIALECTS, "seed_oss", names["DIALECTS"]["seed_oss"])
-    monkeypatch.setitem(SETTINGS, "seed_oss", {})
-    model = save_tiny("seed_oss", tmp_path)
-    opened = reshard.open(tmp_path, recipe="hf-to-megatron")
-    assert_close(
-        megatron_logits({name: opened[name][...] for name in opened}, opened.objects["args"]), logits_of(model)
-    )

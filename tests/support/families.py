@@ -6,6 +6,8 @@ import re
 import torch
 from safetensors.torch import load_file, save_file
 
+from reshard.models.families.registry import families
+
 TEXT = {
     "vocab_size": 59,
     "hidden_size": 40,
@@ -45,18 +47,14 @@ def _mrope(*section):
     return {"rope_parameters": {"rope_type": "default", "rope_theta": 700.0, "mrope_section": list(section)}}
 
 
-SETTINGS = {
-    "llama": {},
+# What each family needs beside TEXT. One that needs nothing more is tested without a line here.
+SETTINGS = {family: {} for family in families()} | {
     "smollm3": {"no_rope_layer_interval": 2},
-    "phi3": {},
-    "nemotron": {},
     "mistral": {"sliding_window": 5},
     "mixtral": _MIXTRAL,
     "phimoe": _MIXTRAL | {"num_experts_per_tok": 2, "attention_bias": True, "lm_head_bias": True},
     "minimax_m2": _MIXTRAL | {"rotary_dim": 8},
-    "olmo2": {},
     "olmoe": {"num_experts": 6, "num_experts_per_tok": 3, "head_dim": None},
-    "gemma": {},
     "gemma2": _GEMMA,
     "gemma3_text": _GEMMA3,
     "gemma3": _GEMMA3 | {"vision_config": _SMALL_TOWER},
@@ -69,11 +67,8 @@ SETTINGS = {
     "kimi_k2": _DEEPSEEK | {"n_group": 1, "topk_group": 1},
     "glm4_moe_lite": _DEEPSEEK,
     "glm4_moe": _DEEPSEEK_MOE | {"attention_bias": True, "use_qk_norm": True},
-    "glm": {},
-    "glm4": {},
     "qwen2": {"tie_word_embeddings": True},
     "qwen2_moe": _QWEN_SHARED,
-    "qwen3": {},
     "qwen3_moe": _QWEN_MOE | {"mlp_only_layers": [1], "norm_topk_prob": True},
     "qwen3_next": _QWEN_SHARED | _LINEAR,
     "qwen3_5_text": _LINEAR,

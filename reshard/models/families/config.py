@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from reshard.errors import ReshardError
@@ -17,7 +17,7 @@ _MAX_COUNT = 10_000  # of layers or experts: a damaged config must not make us l
 @dataclass(frozen=True)
 class Config:
     values: Mapping[str, Any]
-    defaults: Mapping[str, Any]  # what the family's class in transformers takes for a key that is left out
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # what transformers takes for a key that is left out
 
     def get(self, *keys: str) -> Any:
         """The value of the first key that is set. A key that is set to null has no default."""
@@ -70,12 +70,14 @@ class Config:
         """A part such as ``vision_config``. It is empty if the config has none."""
         if not isinstance(value := self.get(*keys), Mapping | None):
             raise _wrong(keys[0], value, "a table")
-        return Config(value or {}, {})
+        return Config(value or {})
 
     def rope(self) -> Config:
         """The rotary embedding, with the keys of transformers 5 whichever release wrote the config."""
-        given = self.table("rope_parameters", "rope_scaling")
-        values = given.table("full_attention").values or given.values
+        newer, scaling = self.table("rope_parameters"), self.table("rope_scaling")
+        given = scaling if scaling.values else newer  # of both, transformers takes the older key
+        values = {**newer.table("full_attention").values, **(given.table("full_attention").values or given.values)}
+        values = values or self.defaults.get("rope_parameters", {})
         older = {key: self.get(key) for key in ("rope_theta", "partial_rotary_factor")}
         return Config(values, {"rope_type": values.get("type", "default"), **older})
 

@@ -11,7 +11,7 @@ from reshard.models.families.blocks import GroupedAttention, Mlp, hidden_axis
 from reshard.models.families.config import Config
 from reshard.models.families.declared.deepseek import GLM4, GLM4_MOE
 from reshard.models.families.declared.qwen import QWEN3_MOE
-from reshard.models.families.family import Family, Model
+from reshard.models.families.family import QKV, Family, Model
 from reshard.models.families.weights import Axis, Weight
 from reshard.models.naming import Pack, Prefixes, Section
 
@@ -47,7 +47,7 @@ def _under(body: str, layers: str) -> Prefixes:
 
 def _in_groups(name: str) -> Pack:
     """Each KV head lies right after its queries."""
-    return Pack(("q", "k", "v"), name, groups="kv_heads")
+    return Pack(QKV, name, groups="kv_heads")
 
 
 _ATTENTION = GroupedAttention(qkv_bias=True, output_bias=True, qk_norm=True)
@@ -56,7 +56,7 @@ _PLAIN = replace(_GATED, mlp=Mlp(gated=False, bias=True))
 
 _GPT = replace(_PLAIN, prefixes=_under("transformer.", "h"))
 _GPT_NAMES = _named(o="attn.c_proj", up="mlp.c_fc", down="mlp.c_proj")
-_CONV1D = tuple(pack._replace(transposed=True) for pack in (Pack(("q", "k", "v"), "attn.c_attn"), *_GPT_NAMES))
+_CONV1D = tuple(pack._replace(transposed=True) for pack in (Pack(QKV, "attn.c_attn"), *_GPT_NAMES))
 _WPE = _Positions("wpe", {"positions": ("transformer.",)})
 _NEOX_MLP = _named(up="mlp.dense_h_to_4h", down="mlp.dense_4h_to_h")
 _BLOOM_NAMES = _named(embedding="word_embeddings", o="self_attention.dense")
@@ -97,7 +97,7 @@ _MODEL_TYPES = {
     "dots1 glm4v_moe_text solar_open": replace(GLM4_MOE, attention=_ATTENTION, defaults={}),
     "qwen3_vl_moe_text": QWEN3_MOE,
 }
-CUT_ONLY = {name: replace(family, model_type=name) for names, family in _MODEL_TYPES.items() for name in names.split()}
+CUT_ONLY = {name: family.like(name) for names, family in _MODEL_TYPES.items() for name in names.split()}
 
 
 def cut_only_model(values: Mapping[str, Any]) -> Model | None:
@@ -105,7 +105,7 @@ def cut_only_model(values: Mapping[str, Any]) -> Model | None:
         return None
     given = Config(values, {"multi_query": True})
     sizes = {key: size for key, older in _OLDER_KEYS.items() if (size := given.get(key, *older)) is not None}
-    sizes.setdefault("intermediate_size", 4 * Config(sizes, {}).size("hidden_size"))
+    sizes.setdefault("intermediate_size", 4 * Config(sizes).size("hidden_size"))
     if family.model_type == "falcon" and given.on("new_decoder_architecture"):
         sizes["num_key_value_heads"] = given.get("num_kv_heads")
     elif family.model_type in ("falcon", "gpt_bigcode"):

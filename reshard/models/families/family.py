@@ -5,13 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Protocol, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Protocol, TypedDict, Unpack
 
 from reshard.models.families.blocks import Block, Norms, hidden_axis
 from reshard.models.families.config import Config, Switch
 from reshard.models.families.weights import Axis, Weight, linear, norm
 from reshard.models.naming import Naming, Pack, Prefixes, Section
 
+if TYPE_CHECKING:
+    from reshard.models.families.dialect import Dialect
+    from reshard.models.families.vllm_class import VllmClass
+
+QKV = ("q", "k", "v")
+FUSED_QKV = Pack(QKV, "self_attn.qkv_proj")
+FUSED_MLP = Pack(("gate", "up"), "mlp.gate_up_proj")
 EXPERT_GATE_UP = ("expert_gate", "expert_up")
 STACKED_EXPERTS = (
     Pack(EXPERT_GATE_UP, "mlp.experts.gate_up_proj{_bias}"),
@@ -45,6 +52,9 @@ class _Differences(TypedDict, total=False):
     prefixes: Prefixes
     defaults: Mapping[str, Any]
     undeclared: tuple[str, ...]
+    megatron: Dialect | None
+    torchtitan: bool
+    vllm: VllmClass | None
 
 
 def text_prefixes(*models: str, head: str = "") -> Prefixes:
@@ -54,6 +64,8 @@ def text_prefixes(*models: str, head: str = "") -> Prefixes:
 
 @dataclass(frozen=True)
 class Family:
+    """Declare a framework only once its own code has loaded the family. Each refuses one that does not declare it."""
+
     model_type: str
     architecture: str
     attention: Block
@@ -63,13 +75,17 @@ class Family:
     head_bias: Switch = False
     packs: tuple[Pack, ...] = ()  # where Hugging Face's files depart from the names in the blocks
     prefixes: Prefixes = field(default_factory=lambda: text_prefixes("model."))
-    defaults: Mapping[str, Any] = field(default_factory=dict)
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # what transformers takes for a key that is left out
     undeclared: tuple[str, ...] = ()  # how the names start in parts that no block describes, such as a tower
+    megatron: Dialect | None = None
+    torchtitan: bool = False
+    vllm: VllmClass | None = None
 
     def like(self, model_type: str, architecture: str = "", **differences: Unpack[_Differences]) -> Family:
-        """Another family. Its ``defaults`` add to this one's, and all else replaces."""
+        """Another family. Its ``defaults`` add to this one's, all else replaces, and it inherits no framework."""
         differences["defaults"] = {**self.defaults, **differences.get("defaults", {})}
-        return replace(self, model_type=model_type, architecture=architecture or self.architecture, **differences)
+        unproved = replace(self, megatron=None, torchtitan=False, vllm=None)
+        return replace(unproved, model_type=model_type, architecture=architecture or self.architecture, **differences)
 
     def layer(self, config: Config, number: int) -> tuple[Weight, ...]:
         return (*self.norms(config, number), *self.attention(config, number), *self.mlp(config, number))

@@ -13,6 +13,7 @@ from reshard.checkpoint.checkpoint import CONFIG, PARAMS, Checkpoint
 from reshard.errors import ReshardError, warn
 from reshard.models.families.config import Config
 from reshard.models.families.family import Model
+from reshard.models.families.features import LLAMA3_ROPE
 from reshard.models.families.registry import families
 from reshard.models.forms import Rotary
 from reshard.models.naming import Naming, Pack
@@ -34,13 +35,6 @@ PACKS = (
     Pack("final_norm", "norm"),
     Pack("head", "output"),
 )
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 8192,
-}
 _SIZES = {
     "head_dim": "head_dim",
     "hidden_size": "hidden",
@@ -83,11 +77,11 @@ def rotary_pairs(model: Model) -> dict[str, Rotary]:
 
 def settings(configs: Configs) -> Config:
     """All configs as one."""
-    return Config(ChainMap(*({k: v for k, v in config.items() if v is not None} for config in configs.values())), {})
+    return Config(ChainMap(*({k: v for k, v in config.items() if v is not None} for config in configs.values())))
 
 
 def rope_of(config: Config) -> Config:
-    return config.table("rope_parameters", "rope_scaling")
+    return config.table("rope_scaling", "rope_parameters")
 
 
 def rope_type(config: Config) -> str:
@@ -146,7 +140,12 @@ def write_config(run: Run, model: Model, *, scaled: bool = False) -> None:
     if rope_type(given) == "llama3" or (not rope and (scaled or given.on("use_scaled_rope"))):
         if "factor" not in rope:
             assumed("rope_scaling_factor", value=8)
-        rope = LLAMA3_ROPE | {"factor": given.number("rope_scaling_factor", default=8.0)} | rope
+        rope = {
+            "rope_type": "llama3",
+            "factor": given.number("rope_scaling_factor", default=8.0),
+            **LLAMA3_ROPE,
+            **rope,
+        }
     positions = 131072 if rope.get("rope_type") == "llama3" else 8192 if theta > 10000 else 4096
     config = {
         "architectures": [model.family.architecture],

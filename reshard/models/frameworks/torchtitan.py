@@ -15,8 +15,8 @@ from reshard.checkpoint.dtypes import DTYPES, Array
 from reshard.checkpoint.shards import zeros
 from reshard.engine.arrays import read_array
 from reshard.errors import ReshardError, warn
-from reshard.models.families.family import EXPERT_GATE_UP, Model
-from reshard.models.families.registry import model_of
+from reshard.models.families.family import EXPERT_GATE_UP, QKV, Model
+from reshard.models.families.registry import families, model_of
 from reshard.models.forms import Folded, Form, Rotary
 from reshard.models.frameworks import meta
 from reshard.models.naming import Naming, Pack, stored_tensors
@@ -37,7 +37,7 @@ class _NamedByDims(Pack):
 
 _NUMBERS = {"gate": 1, "down": 2, "up": 3}
 _SEPARATE_QKV = tuple(Pack(role, f"attention.qkv_linear.w{role}") for role in "qkv")
-_FUSED_QKV = Pack(("q", "k", "v"), "attention.qkv_linear.wqkv", groups="kv_heads")
+_FUSED_QKV = Pack(QKV, "attention.qkv_linear.wqkv", groups="kv_heads")
 
 _V2 = (
     *meta.PACKS,
@@ -87,8 +87,7 @@ _V4 = (
 )
 _VERSIONS = {"0.2": _V2, "0.3": _V3, "0.4": _V4}
 _PREFIXES = meta.PREFIXES | dict.fromkeys(("mtp", "mtp_layer"), ("mtp_layers.{layer}.",))
-_LLAMA4 = ("llama4", "llama4_text")
-_FAMILIES = (*meta.FAMILIES, *_LLAMA4, "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3", "kimi_k2", "gpt_oss")
+_FAMILIES = [name for name, family in families().items() if family.torchtitan]
 _BALANCES = tuple(pack.name for pack in _V4 if pack.role == "router_balance")
 
 
@@ -112,7 +111,7 @@ def to_hf(run: Run) -> None:
 
 def from_hf(run: Run) -> None:
     model, version = _model(run), _version(run)
-    if version != "0.2" and model.family.model_type in _LLAMA4:
+    if version != "0.2" and _is_llama4(model):
         raise ReshardError(f"torchtitan {version} has no Llama 4. Set torchtitan_version to 0.2, the last that has it.")
     _warn_of_other_settings(run, model)
     tower = [name for name in run.parameters() if name.startswith(model.family.undeclared)]
@@ -132,6 +131,10 @@ def from_hf(run: Run) -> None:
         _add_balances(run, model, packs)
     if model.family.model_type in meta.FAMILIES:
         meta.write_params(run, model)
+
+
+def _is_llama4(model: Model) -> bool:
+    return model.family.model_type.startswith("llama4")
 
 
 def _version(run: Run) -> str:
@@ -246,7 +249,7 @@ def _warn_of_other_settings(run: Run, model: Model) -> None:
             f"torchtitan's Llama 3 has the rope scaling llama3, but the config has {meta.rope_type(config)}. "
             "Unless the run's model is set up like the config, the two give other logits."
         )
-    if model.family.model_type in _LLAMA4 and (
+    if _is_llama4(model) and (
         found := [key for key in ("use_qk_norm", "attn_temperature_tuning") if model.config.get(key)]
     ):
         warn(f"torchtitan's Llama 4 lacks the config's {' and '.join(found)}, so the two give other logits.")

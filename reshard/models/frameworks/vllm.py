@@ -1,13 +1,9 @@
-"""The names and packing of the tensors in vLLM's models, for the families that its own loader has confirmed.
-
-Where several of its modules share a tensor, a sharded state has it under the name that sorts first. That is why a tied
-embedding is called ``lm_head``, and why some routers and projections lie inside other modules.
-"""
+"""The names and packing of the tensors in vLLM's models, for the families that declare a class of vLLM."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from reshard.checkpoint.checkpoint import Checkpoint
@@ -15,9 +11,9 @@ from reshard.errors import ReshardError, warn
 from reshard.models.declared_cuts import readable_naming
 from reshard.models.families.blocks import Block
 from reshard.models.families.config import Config
-from reshard.models.families.declared.llama import FUSED_MLP
-from reshard.models.families.family import EXPERT_GATE_UP, Model
-from reshard.models.families.registry import model_of
+from reshard.models.families.family import FUSED_MLP, FUSED_QKV, QKV, Model
+from reshard.models.families.registry import families, model_of
+from reshard.models.families.vllm_class import stacked_experts
 from reshard.models.families.weights import Weight
 from reshard.models.forms import Padded
 from reshard.models.naming import Naming, Pack, stored_tensors
@@ -31,77 +27,17 @@ VERSION = "0.33.0"
 USE_HF = "Use --to hf, which vLLM loads too."
 USE_LAYOUT = "Describe the files with --from-layout."
 _VOCABULARY_MULTIPLE = 64
-_QKV = ("q", "k", "v")
-_ROUTED, _SHARED = "mlp.experts.routed_experts", "mlp.experts._shared_experts._layer"
-
-
-def _experts(module: str, groups: str | int = 1) -> tuple[Pack, ...]:
-    return Pack(EXPERT_GATE_UP, f"{module}.w13_{{kind}}", groups), Pack("expert_down", f"{module}.w2_{{kind}}")
-
-
+_SHARED = "mlp.experts._shared_experts._layer"
 _USUAL = (
     Pack("final_norm", "model.norm"),
-    Pack(_QKV, "self_attn.qkv_proj"),
+    FUSED_QKV,
     FUSED_MLP,
-    *_experts(_ROUTED),
+    *stacked_experts(),
     Pack(("shared_gate", "shared_up"), f"{_SHARED}.gate_up_proj"),
     Pack("shared_down", f"{_SHARED}.down_proj"),
     Pack("shared_output_gate", f"{_SHARED}.expert_gate"),
 )
-_INNER_ROUTER = Pack("router", "mlp.experts.gate")
-_LATENT = (
-    Pack(("q_down", "kv_down"), "self_attn.fused_qkv_a_proj"),
-    Pack("q_down_norm", "self_attn.mla_attn.q_a_layernorm"),
-    Pack("q_up", "self_attn.mla_attn.q_b_proj"),
-    Pack("q", "self_attn.mla_attn.q_proj"),
-    Pack("o", "self_attn.mla_attn.o_proj"),
-)
-
-
-@dataclass(frozen=True)
-class _Class:
-    """How vLLM's class for a family departs from the usual. A role without a pack keeps Hugging Face's name."""
-
-    packs: tuple[Pack, ...] = ()
-    biased: Collection[str] = ()  # the roles that can have a bias
-    tied: bool | None = None  # whether it ties the head whatever the config says
-    reads_head_dim: bool = True  # or it divides the hidden size by the heads, whatever the config says
-    embedding: str = "model.embed_tokens"
-    attention: str = "self_attn.attn"  # the module that has the scales of the KV cache
-
-
-CLASSES = {
-    "llama": _Class(biased=(*_QKV, "o", "gate", "up", "down")),
-    "mistral": _Class(),
-    "mixtral": _Class(_experts("block_sparse_moe.experts.routed_experts")),
-    "qwen2": _Class(biased=_QKV, reads_head_dim=False),
-    "qwen3": _Class(),
-    "qwen3_moe": _Class((_INNER_ROUTER,)),
-    "qwen3_next": _Class((_INNER_ROUTER,), tied=False),
-    "deepseek_v3": _Class(
-        (*_LATENT, _INNER_ROUTER, Pack("router_balance", "mlp.experts.gate.e_score_correction_bias")),
-        tied=False,
-        attention="self_attn.mla_attn.mla_attn",
-    ),
-    "glm4_moe": _Class((Pack("router_balance", f"{_ROUTED}.e_score_correction_bias"),), _QKV, tied=False),
-    "gpt_oss": _Class(
-        (
-            Pack(_QKV, "attn.qkv_proj"),
-            Pack("o", "attn.o_proj"),
-            Pack("sinks", "attn.sinks"),
-            *_experts(_ROUTED, groups="expert_ffn"),
-        ),
-        biased=(*_QKV, "o", "router", *EXPERT_GATE_UP, "expert_down"),
-        tied=False,
-        embedding="model.embedding",
-        attention="attn.attn",
-    ),
-    "gemma": _Class(),
-    "gemma2": _Class(tied=True),
-    "gemma3_text": _Class(),
-}
-# transformers' class always routes so, and its config may not say it. vLLM's would then route otherwise.
-_IMPLIED = {"deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}}
+CLASSES = {name: family.vllm for name, family in families().items() if family.vllm}
 
 
 def model_in(checkpoint: Checkpoint, advice: str) -> Model:
@@ -155,7 +91,7 @@ def cache_scales(model: Model) -> list[str]:
     """Buffers of each attention that are 1 unless the KV cache is quantised. No other framework has them."""
     module = CLASSES[model.family.model_type].attention
     layers = (layer for layer, attends in enumerate(model.layers_with("o")) if attends)
-    return [f"model.layers.{layer}.{module}._{what}_scale" for layer in layers for what in (*_QKV, "prob")]
+    return [f"model.layers.{layer}.{module}._{what}_scale" for layer in layers for what in (*QKV, "prob")]
 
 
 def from_hf(run: Run) -> None:
@@ -170,7 +106,7 @@ def from_hf(run: Run) -> None:
         run.checkpoint = run.checkpoint.without(set(drafts))
     translate(run, model, source, naming(model))
     config = run.checkpoint.config() or {}
-    needed = {"architectures": [model.family.architecture], **_IMPLIED.get(model.family.model_type, {})}
+    needed = {"architectures": [model.family.architecture], **CLASSES[model.family.model_type].needed_keys}
     if lacking := {key: value for key, value in needed.items() if not config.get(key)}:
         run.checkpoint = run.checkpoint.with_config(config | lacking)
 

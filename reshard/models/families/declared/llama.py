@@ -4,25 +4,61 @@ from dataclasses import replace
 
 from reshard.models.families.blocks import Either, Experts, GroupedAttention, Mlp, Norms, SharedExperts
 from reshard.models.families.config import Config
-from reshard.models.families.family import EXPERT_GATE_UP, STACKED_EXPERTS, Family, text_prefixes
+from reshard.models.families.dialect import ATTENTION_BIAS, CENTRED_NORMS, OUTPUT_NORMS, PARTIAL_ROPE, Dialect
+from reshard.models.families.family import (
+    EXPERT_GATE_UP,
+    FUSED_MLP,
+    FUSED_QKV,
+    QKV,
+    STACKED_EXPERTS,
+    Family,
+    text_prefixes,
+)
+from reshard.models.families.features import (
+    Basics,
+    ExpertKeys,
+    Fixed,
+    HfConfig,
+    LayersWithoutRope,
+    NotInMegatron,
+    Rope,
+    Same,
+    SoftmaxRouter,
+    Switches,
+    Window,
+    every_other_layer,
+)
+from reshard.models.families.vllm_class import VllmClass, stacked_experts
 from reshard.models.naming import Pack
 
-FUSED_MLP = Pack(("gate", "up"), "mlp.gate_up_proj")
-
 ATTENTION = GroupedAttention(qkv_bias="attention_bias", output_bias="attention_bias")
-LLAMA = Family("llama", "LlamaForCausalLM", ATTENTION, Mlp(bias="mlp_bias"), defaults={"rms_norm_eps": 1e-6})
+_ALL_BIASES = Switches({"attention_bias": "add_bias_linear", "mlp_bias": "add_bias_linear"})
+_WIDE_NORMS = Fixed(needs="query and key norms that span all heads")
+
+LLAMA = Family(
+    "llama",
+    "LlamaForCausalLM",
+    ATTENTION,
+    Mlp(bias="mlp_bias"),
+    defaults={"rms_norm_eps": 1e-6},
+    megatron=Dialect((_ALL_BIASES,)),
+    torchtitan=True,
+    vllm=VllmClass(biased=(*QKV, "o", "gate", "up", "down")),
+)
 SMOLLM3 = LLAMA.like(
     "smollm3",
     "SmolLM3ForCausalLM",
     defaults={"tie_word_embeddings": True, "rope_theta": 2e6, "no_rope_layer_interval": 4},
+    megatron=Dialect((_ALL_BIASES, LayersWithoutRope(), NotInMegatron({"use_sliding_window": False}))),
 )
 PHI3 = Family(
     "phi3",
     "Phi3ForCausalLM",
     GroupedAttention(),
     Mlp(),
-    packs=(Pack(("q", "k", "v"), "self_attn.qkv_proj"), FUSED_MLP),
+    packs=(FUSED_QKV, FUSED_MLP),
     defaults={"rms_norm_eps": 1e-5},
+    megatron=Dialect((Window(),), rope=PARTIAL_ROPE),
 )
 NEMOTRON = Family(
     "nemotron",
@@ -31,6 +67,7 @@ NEMOTRON = Family(
     Mlp(gated=False, bias="mlp_bias"),
     Norms(bias=True),
     defaults={"norm_eps": 1e-5, "hidden_act": "relu2", "partial_rotary_factor": 0.5},
+    megatron=Dialect((_ALL_BIASES, CENTRED_NORMS), Basics(epsilon="norm_eps"), PARTIAL_ROPE),
 )
 
 MISTRAL = LLAMA.like(
@@ -39,6 +76,9 @@ MISTRAL = LLAMA.like(
     attention=GroupedAttention(),
     mlp=Mlp(),
     defaults={"sliding_window": 4096, "num_key_value_heads": 8},
+    megatron=Dialect((Window(),)),
+    torchtitan=True,
+    vllm=VllmClass(),
 )
 _NUMBERED_PROJECTIONS = tuple(
     Pack(f"expert_{part}", f"block_sparse_moe.experts.{{expert}}.{name}")
@@ -50,6 +90,8 @@ MIXTRAL = MISTRAL.like(
     mlp=Experts("intermediate_size", "block_sparse_moe"),
     packs=_NUMBERED_PROJECTIONS,
     defaults={"sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_experts_per_tok": 2},
+    megatron=Dialect((Window(), ExpertKeys(), SoftmaxRouter(True))),
+    vllm=VllmClass(stacked_experts("block_sparse_moe.experts.routed_experts")),
 )
 PHIMOE = MIXTRAL.like(
     "phimoe", "PhimoeForCausalLM", attention=ATTENTION, norms=Norms(bias=True), head_bias="lm_head_bias"
@@ -60,6 +102,7 @@ MINIMAX_M2 = MIXTRAL.like(
     attention=GroupedAttention(qk_norm=True, norm_over="all heads"),
     mlp=Experts("intermediate_size", "block_sparse_moe", balance="e_score_correction_bias"),
     defaults={"head_dim": 128, "rms_norm_eps": 1e-6, "rope_theta": 5e6, "num_experts_per_tok": 8},
+    megatron=Dialect((_WIDE_NORMS, ExpertKeys(), Fixed({"moe_router_score_function": "sigmoid"})), rope=PARTIAL_ROPE),
 )
 
 OLMO2 = Family(
@@ -69,41 +112,26 @@ OLMO2 = Family(
     Mlp(),
     Norms(None, None, "post_attention_layernorm", "post_feedforward_layernorm"),
     defaults={"rms_norm_eps": 1e-5},
+    megatron=Dialect((ATTENTION_BIAS, OUTPUT_NORMS, _WIDE_NORMS), mcore_bridge_norms=True),
 )
 OLMOE = OLMO2.like(
-    "olmoe", "OlmoeForCausalLM", mlp=Experts("intermediate_size"), norms=Norms(), defaults={"num_experts_per_tok": 8}
-)
-
-GEMMA = LLAMA.like(
-    "gemma",
-    "GemmaForCausalLM",
-    mlp=Mlp(),
-    defaults={"tie_word_embeddings": True, "head_dim": 256, "hidden_act": "gelu_pytorch_tanh"},
-)
-GEMMA2 = LLAMA.like(
-    "gemma2",
-    "Gemma2ForCausalLM",
-    mlp=Mlp(),
-    norms=Norms(
-        "input_layernorm", "pre_feedforward_layernorm", "post_attention_layernorm", "post_feedforward_layernorm"
+    "olmoe",
+    "OlmoeForCausalLM",
+    mlp=Experts("intermediate_size"),
+    norms=Norms(),
+    defaults={"num_experts_per_tok": 8},
+    megatron=Dialect(
+        (
+            ATTENTION_BIAS,
+            _WIDE_NORMS,
+            ExpertKeys("num_experts"),
+            SoftmaxRouter("norm_topk_prob"),
+            NotInMegatron({"clip_qkv": None}),
+        )
     ),
-    defaults={"tie_word_embeddings": True, "head_dim": 256, "hidden_activation": "gelu_pytorch_tanh"}
-    | {"num_attention_heads": 8, "num_key_value_heads": 4, "query_pre_attn_scalar": 256, "sliding_window": 4096}
-    | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
-)
-GEMMA3_TEXT = GEMMA2.like(
-    "gemma3_text",
-    "Gemma3ForCausalLM",
-    attention=replace(ATTENTION, qk_norm=True),
-    defaults={"vocab_size": 262208, "rope_theta": 1e6, "attn_logit_softcapping": None, "final_logit_softcapping": None},
-)
-GEMMA3 = GEMMA3_TEXT.like(
-    "gemma3",
-    "Gemma3ForConditionalGeneration",
-    prefixes=text_prefixes("language_model.model.", "model.language_model.", head="language_model."),
-    undeclared=("vision_tower.", "multi_modal_projector."),
 )
 
+_OSS_YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
 GPT_OSS = Family(
     "gpt_oss",
     "GptOssForCausalLM",
@@ -114,7 +142,33 @@ GPT_OSS = Family(
         STACKED_EXPERTS[1]._replace(transposed=True),
     ),
     defaults={"attention_bias": True, "head_dim": 64, "sliding_window": 128, "num_experts_per_tok": 4}
-    | {"rms_norm_eps": 1e-5, "rope_theta": 150000.0, "swiglu_limit": 7.0, "swiglu_alpha": 1.702},
+    | {"rms_norm_eps": 1e-5, "rope_theta": 150000.0, "swiglu_limit": 7.0, "swiglu_alpha": 1.702}
+    | {"rope_parameters": _OSS_YARN},
+    megatron=Dialect(
+        (
+            ATTENTION_BIAS,
+            Window(slides=every_other_layer),
+            ExpertKeys(),
+            SoftmaxRouter(True),
+            Same({"swiglu_limit": "activation_func_clamp_value"}),
+            Fixed({"softmax_type": "learnable", "activation_func": "quick_gelu", "glu_linear_offset": 1.0}),
+            NotInMegatron({"swiglu_alpha": 1.702}),
+        ),
+        rope=Rope(scaled_by_default=True),
+    ),
+    torchtitan=True,
+    vllm=VllmClass(
+        (
+            Pack(QKV, "attn.qkv_proj"),
+            Pack("o", "attn.o_proj"),
+            Pack("sinks", "attn.sinks"),
+            *stacked_experts(groups="expert_ffn"),
+        ),
+        biased=(*QKV, "o", "router", *EXPERT_GATE_UP, "expert_down"),
+        tied=False,
+        embedding="model.embedding",
+        attention="attn.attn",
+    ),
 )
 
 
@@ -122,6 +176,10 @@ def _llama4_has_experts(config: Config, layer: int) -> bool:
     if (listed := config.listed("moe_layers")) is not None:
         return layer in listed
     return (layer + 1) % config.size("interleave_moe_layer_step", default=1) == 0
+
+
+def _llama4_expert_layers(flags: list[int]) -> HfConfig:
+    return {"moe_layers": [layer for layer, flag in enumerate(flags) if flag]}
 
 
 LLAMA4_TEXT = Family(
@@ -144,10 +202,25 @@ LLAMA4_TEXT = Family(
     ),
     defaults={"head_dim": 128, "rms_norm_eps": 1e-5, "rope_theta": 500000.0, "num_experts_per_tok": 1}
     | {"use_qk_norm": True, "no_rope_layer_interval": 4, "attention_chunk_size": 8192, "attn_temperature_tuning": True},
+    megatron=Dialect(
+        (
+            LayersWithoutRope(),
+            ExpertKeys(placed=_llama4_expert_layers),
+            Same({"use_qk_norm": "qk_l2_norm"}),
+            Fixed({"moe_router_score_function": "sigmoid", "moe_apply_probs_on_input": True}),
+            Fixed(needs="query and key norms in only the layers with rope"),
+            NotInMegatron({"attention_chunk_size": None, "attn_temperature_tuning": False}),
+        ),
+        Basics(ffn="intermediate_size_mlp"),
+        Rope(in_pairs=True),
+    ),
+    torchtitan=True,
 )
 LLAMA4 = LLAMA4_TEXT.like(
     "llama4",
     "Llama4ForConditionalGeneration",
     prefixes=text_prefixes("language_model.model.", head="language_model."),
     undeclared=("vision_model.", "multi_modal_projector."),
+    megatron=LLAMA4_TEXT.megatron,
+    torchtitan=True,
 )

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from reshard.models.families.family import Model
-from reshard.models.frameworks.megatron.settings import Settings
+from reshard.models.families.features import Settings
 from reshard.transforms.moves import Move
 from reshard.transforms.recipes.run import Run
 

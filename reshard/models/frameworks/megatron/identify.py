@@ -4,26 +4,36 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from math import isclose
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from reshard.checkpoint.checkpoint import RUN_CONFIG
 from reshard.errors import ReshardError, warn
 from reshard.models.families.config import Config
-from reshard.models.families.family import Model
+from reshard.models.families.dialect import Dialect, dialect_of
+from reshard.models.families.family import Family, Model
+from reshard.models.families.features import HfConfig, Settings
 from reshard.models.families.registry import families
 from reshard.models.families.weights import Weight
-from reshard.models.frameworks.megatron.dialects import DIALECTS, FIRST_FAMILIES
-from reshard.models.frameworks.megatron.features import HfConfig
 from reshard.models.frameworks.megatron.names import EMBEDDING, naming
-from reshard.models.frameworks.megatron.settings import GLU_INTERLEAVING, IGNORE, PLAIN, Settings, in_effect
+from reshard.models.frameworks.megatron.settings import GLU_INTERLEAVING, IGNORE, PLAIN, in_effect
 from reshard.models.frameworks.megatron.source import Source
 from reshard.models.frameworks.megatron.vocabulary import check_no_row_is_lost, trained_rows
 from reshard.models.naming import stored_tensors
 from reshard.text import brief, some
 from reshard.transforms.optimizer_forms import WITHOUT_OPTIMIZER
+
+# With no config, a model is taken for the first of these that fits. Any other family needs one: the settings cannot
+# tell it from one of these, or lack some of its sizes.
+TOLD_BY_SETTINGS = (
+    *("llama", "mistral", "qwen2", "qwen3", "smollm3", "nemotron", "olmo2", "glm4", "gemma", "gemma2", "gemma3_text"),
+    *("mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "gpt_oss", "minimax_m2", "glm4_moe"),
+    *("deepseek_v2", "deepseek_v3", "deepseek_v32", "qwen3_next", "qwen3_5_text"),
+)
+# Those of release 0.1.0. With them a doubt stays a warning, so that a call which once worked goes on working.
+_FIRST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen2_moe", "qwen3_moe")
 
 _CENTRED = "layernorm_zero_centered_gamma"
 _LATENT_EPSILON = "attention_latent_norm_epsilon"
@@ -60,13 +70,13 @@ _MUST_AGREE = (
 _GIVEN_ONCE = ("num_query_groups", "kv_channels", "ffn_hidden_size", "vocab_size", "model_type")
 
 
-def declared_model(config: Mapping[str, Any]) -> Model:
-    if (name := str(config.get("model_type"))) not in DIALECTS:
+def _declared(model_type: object) -> tuple[Family, Dialect]:
+    if (family := families().get(name := str(model_type))) is None or family.megatron is None:
+        known = ", ".join(sorted(each.model_type for each in families().values() if each.megatron))
         raise ReshardError(
-            f"The config's model_type is {brief(name)}, and this recipe knows {', '.join(sorted(DIALECTS))}. "
-            "Write a recipe for it."
+            f"The config's model_type is {brief(name)}, and this recipe knows {known}. Write a recipe for it."
         )
-    return Model(families()[name], config)
+    return family, family.megatron
 
 
 def identify(source: Source, *, strict: bool) -> tuple[Model, Settings]:
@@ -75,9 +85,10 @@ def identify(source: Source, *, strict: bool) -> tuple[Model, Settings]:
     for keys in _MUST_AGREE if is_hybrid else (*_MUST_AGREE, ("num_hidden_layers", "num_layers")):
         source.scope.value(f"agreed({', '.join(map(repr, keys))}, default=null)")
     source.state_what_tensors_show()
-    model = declared_model(source.config or _guessed_config(source) | dict(source.changes))
-    dialect = DIALECTS[model.family.model_type]
-    strict |= model.family.model_type not in FIRST_FAMILIES  # with those, a call that once worked goes on working
+    config = source.config or _guessed_config(source) | dict(source.changes)
+    family, dialect = _declared(config.get("model_type"))
+    model = Model(family, config)
+    strict |= family.model_type not in _FIRST_FAMILIES
     own = dialect.settings(model)
     expected, found = in_effect(own), in_effect(own | source.stated.values)
     _check_config_is_kept(source, dialect.config(expected))
@@ -96,8 +107,8 @@ def describe(source: Source) -> tuple[Model, Settings]:
     config = source.config or source.changes
     if not source.config or "model_type" not in config:
         config = source.scope.value("plain_config") | dict(config)
-    model = declared_model(config)
-    dialect = DIALECTS[model.family.model_type]
+    family, dialect = _declared(config.get("model_type"))
+    model = Model(family, config)
     own = dialect.settings(model)
     expected, stated = in_effect(own), source.stated
     _check_config_is_kept(source, dialect.config(expected))
@@ -253,7 +264,7 @@ def _guessed_config(source: Source) -> HfConfig:
     sizes = {own: source.changes[key] for own, key in _HF_SIZES.items() if key in source.changes}
     given = {"share_embeddings_and_output_weights": not source.has("output_layer.weight")} | sizes
     given |= source.stated.values
-    if window := Config(source.changes, {}).size("sliding_window", default=0, least=0):
+    if window := Config(source.changes).size("sliding_window", default=0, least=0):
         given["window_size"] = [window - 1, 0]
     for key in ("num_layers", "hidden_size", "num_attention_heads"):
         if given.get(key) is None:
@@ -270,7 +281,7 @@ def _guessed_config(source: Source) -> HfConfig:
     if differing and "model_type" not in source.changes:
         fix = "No family that can be told from its settings fits it better. Give its config with --config."
         raise _refusal(source, model, expected, found, differing, fix)
-    if beyond := DIALECTS[model.family.model_type].departures(model):
+    if beyond := dialect_of(model).departures(model):
         raise ReshardError(
             f"transformers would compute this {model.family.model_type} with {'; '.join(beyond)}, unlike Megatron. "
             "To accept that, give its config with --config."
@@ -292,17 +303,17 @@ def _candidates(source: Source, found: Settings) -> Iterator[_Candidate]:
     predicting = {match[1] for name in source.shapes if (match := re.match(r"mtp\.layers\.(\d+)\.", name))}
 
     def candidate(name: str) -> _Candidate:
-        family = families()[name] if name in DIALECTS else declared_model({"model_type": name}).family
-        config = {"architectures": [family.architecture], "model_type": name, **common, **DIALECTS[name].config(found)}
+        family, dialect = _declared(name)
+        config = {"architectures": [family.architecture], "model_type": name, **common, **dialect.config(found)}
         config |= {extra.count: len(predicting) for extra in family.extras if hasattr(extra, "count")}
         model = Model(family, config)
-        expected = in_effect(DIALECTS[name].settings(model))
+        expected = in_effect(dialect.settings(model))
         return _Candidate(
             model, expected, [key for key in _differences(expected, found, model) if key != _LATENT_EPSILON]
         )
 
-    yield candidate(str(named or "llama"))  # any error in the sizes shows here
-    for name in () if named else list(DIALECTS)[1:]:
-        if not DIALECTS[name].needs_config:
-            with suppress(ReshardError):  # such as a family with experts, for settings without
-                yield candidate(name)
+    first, *others = [str(named)] if named else TOLD_BY_SETTINGS
+    yield candidate(first)  # any error in the sizes shows here
+    for name in others:
+        with suppress(ReshardError):  # such as a family with experts, for settings without
+            yield candidate(name)

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from reshard.models.families.blocks import head_axes
-from reshard.models.families.family import Model
+from reshard.models.families.dialect import dialect_of
+from reshard.models.families.family import QKV, Model
+from reshard.models.families.features import Settings
 from reshard.models.forms import Form, Padded, Rotary
-from reshard.models.frameworks.megatron.settings import Settings
 from reshard.models.naming import Naming, Pack, Prefixes
 
 EMBEDDING = "embedding.word_embeddings.weight"
@@ -47,7 +48,7 @@ LAYER = (
         Pack("after_attention_norm", "linear_proj.post_layernorm"),
         Pack("attention_norm", f"linear_qkv.{_FUSED_NORM}", beside="k"),
         Pack(("q", "q_gate", "k", "v"), "linear_qkv", groups="kv_heads"),
-        Pack(("q", "k", "v"), "linear_qkv", groups="kv_heads"),
+        Pack(QKV, "linear_qkv", groups="kv_heads"),
         Pack("q", "linear_q_proj"),
         Pack("q_down", "linear_q_down_proj"),
         Pack("q_down_norm", f"linear_q_up_proj.{_FUSED_NORM}"),
@@ -145,7 +146,7 @@ def naming(model: Model, *, local: bool = False, stacked: bool = True) -> Naming
     """The options choose what is written. Either way, all is read."""
     first = _LOCAL if local else _OWN_LATENT_NORMS if model.has("index_q") else ()
     packs, prefixes = (*first, *LAYER, *_OUTSIDE_LAYERS, *_TOWER), _prefixes(model, stacked=stacked)
-    packs = (*_OUTPUT_NORMS, *packs) if model.family.model_type in ("glm4", "olmo2") else (*packs, *_OUTPUT_NORMS)
+    packs = (*_OUTPUT_NORMS, *packs) if dialect_of(model).mcore_bridge_norms else (*packs, *_OUTPUT_NORMS)
     if model.family.model_type == "qwen2_5_vl":  # Megatron-Bridge runs transformers' own tower, and mbridge another
         tower = {section: (model.hf.prefixes[section][0], *prefixes[section]) for section in ("vision", "vision_layer")}
         own = [pack for pack in model.hf.packs if pack.roles[0].startswith(("vision", "merger"))]

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping
 
 from reshard.checkpoint.checkpoint import CONFIG, Checkpoint
 from reshard.errors import ReshardError, warn
+from reshard.models.families.dialect import dialect_of
 from reshard.models.families.family import Model
+from reshard.models.families.features import Settings
 from reshard.models.frameworks.megatron import hybrid, names
-from reshard.models.frameworks.megatron.dialects import DIALECTS
 from reshard.models.frameworks.megatron.identify import describe, identify
-from reshard.models.frameworks.megatron.settings import Settings, as_args, has_flag_for_activation, in_effect
+from reshard.models.frameworks.megatron.settings import as_args, has_flag_for_activation, in_effect
 from reshard.models.frameworks.megatron.source import Source
 from reshard.models.frameworks.megatron.vocabulary import padded_rows, warn_of_trimmed_rows
 from reshard.models.naming import Naming, stored_tensors
@@ -47,7 +48,7 @@ def to_hf(run: Run) -> None:
 def from_hf(run: Run) -> None:
     source, scope = Source.of(run), run.scope
     model, settings = describe(source)
-    if beyond := [*DIALECTS[model.family.model_type].beyond_megatron(model), *_beyond_flags(model, settings)]:
+    if beyond := [*dialect_of(model).beyond_megatron(model), *_beyond_flags(model, settings)]:
         warn(f"Megatron's args have no place for {'; '.join(beyond)}. Set that up in the training job.")
 
     as_hybrid, layers = _wants_hybrid(scope, model, settings), _implementation(scope, model)
@@ -84,7 +85,7 @@ def _implementation(scope: Scope, model: Model) -> str | None:
 
 
 def _with_values(naming: Naming, model: Model, settings: Settings, rows: int) -> Naming:
-    dialect = DIALECTS[model.family.model_type]
+    dialect = dialect_of(model)
     hf, in_pairs = in_effect(dialect.settings(model)), model.config.on(dialect.rope.in_pairs)
     return names.with_values(naming, model, settings, hf=hf, in_pairs=in_pairs, rows=rows)
 

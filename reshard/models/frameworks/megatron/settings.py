@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 from reshard.errors import ReshardError
 from reshard.models.families.config import Config
+from reshard.models.families.features import Settings
 from reshard.models.frameworks.megatron.harmless import is_harmless
 from reshard.text import brief
-
-Settings = dict[str, Any]
 
 IGNORE = "ignore_settings"  # the option that lists the settings which a checkpoint is read without
 # Each has the module whose gate and up rows the job keeps in alternating blocks.
@@ -179,7 +178,7 @@ class Stated:
         self._translate_provider(label, given)
 
     def _translate_args(self, label: str, given: Mapping[str, Any]) -> None:
-        config = Config(given, {})
+        config = Config(given)
         flags = [flag for flag in _ACTIVATION_FLAGS if config.on(flag)]
         if flags or ("swiglu" in given and not given.get("activation_func")):
             function, gated = _ACTIVATION_FLAGS[flags[0]] if flags else ("gelu", False)
@@ -194,7 +193,7 @@ class Stated:
     def _translate_provider(self, label: str, given: Mapping[str, Any]) -> None:
         """Megatron-Bridge's providers have some settings of their own, and Gemma's some behaviour."""
         provider = Statement(label, "_target_", given.get("_target_"))
-        name, config = str(provider.value).rpartition(".")[2], Config(given, {})
+        name, config = str(provider.value).rpartition(".")[2], Config(given)
         if name.startswith("Gemma"):
             self.set("embedding_scaling", True, provider)
         if name.startswith("Gemma2"):
@@ -232,14 +231,14 @@ def _checked(own: str, statement: Statement) -> Any:
     if own == "window_size" and type(value) is int:
         return [value - 1, 0]
     if isinstance(plain, bool):
-        return Config({statement.key: value}, {}).on(statement.key)
+        return Config({statement.key: value}).on(statement.key)
     return list(value) if isinstance(value, tuple) else value
 
 
 def in_effect(given: Settings) -> Settings:
     """Every setting, in one spelling for each meaning. One that has no effect beside the others is plain."""
     settings = PLAIN | given
-    config = Config(settings, {})
+    config = Config(settings)
     layers, heads = config.count("num_layers"), config.size("num_attention_heads")
 
     def reset(*groups: Iterable[str]) -> None:
@@ -287,7 +286,7 @@ def in_effect(given: Settings) -> Settings:
 
 
 def _settle_experts(settings: Settings, layers: int) -> None:
-    config = Config(settings, {})
+    config = Config(settings)
     settings["moe_ffn_hidden_size"] = config.size("moe_ffn_hidden_size", "ffn_hidden_size")
     if not isinstance(settings["moe_layer_freq"], list):
         settings["moe_layer_freq"] = [int(i % config.size("moe_layer_freq") == 0) for i in range(layers)]

@@ -80,7 +80,7 @@ class Source:
         if is_whole_config(given):
             config, given = given, {key: given[key] for key in OPTIONS if key in given}
         given |= {key: scope.value(name) for name, key in _VALUES.items() if name in scope.overridden}
-        ignored = Config(given, {}).listed(IGNORE) or ()
+        ignored = Config(given).listed(IGNORE) or ()
         saved = {
             label: as_gpt_settings({key: value for key, value in configs.get(label, {}).items() if key not in ignored})
             for label in (RUN_CONFIG, "args")
@@ -91,10 +91,10 @@ class Source:
         stated = Stated()
         for label, each in (*saved.items(), ("--config", settings)):
             stated.update(label, each)
-        options = Config(own | settings, {})
+        options = Config(own | settings)
         whole = config and {**config, **changes}
         shapes, optimizer = parameter_shapes(run.checkpoint), run.checkpoint.roles.followers
-        return Source(scope, shapes, optimizer, whole, changes, Config(own, {}), options, stated)
+        return Source(scope, shapes, optimizer, whole, changes, Config(own), options, stated)
 
     def has(self, ending: str) -> bool:
         return any(name.endswith(ending) for name in self.shapes)

@@ -9,15 +9,17 @@ from typing import Any
 from reshard.models.families.blocks import head_axes
 from reshard.models.families.config import Config, Switch
 from reshard.models.families.family import Model
-from reshard.models.frameworks.megatron.settings import Settings
 
 HfConfig = dict[str, Any]
+Settings = dict[str, Any]  # Megatron's, under the names of its TransformerConfig
 
 _ACTIVATIONS = {"silu": "silu", "gelu_pytorch_tanh": "fast_gelu", "relu2": "squared_relu", "gelu": "gelu"}
-_LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 
 
 class Feature:
+    """Without a config, a model is accepted only if ``settings`` gives back what ``config`` was made from."""
+
     def settings(self, model: Model) -> Settings:
         return {}
 
@@ -63,7 +65,7 @@ class Switches(Feature):
 
 
 @dataclass(frozen=True)
-class OnlyIn(Feature):
+class NotInMegatron(Feature):
     """Keys that Megatron has no setting for, each with the value at which it does nothing."""
 
     plain: HfConfig
@@ -83,12 +85,12 @@ class Basics(Feature):
     activation: str = "hidden_act"
     epsilon: str = "rms_norm_eps"
     ffn: str = "intermediate_size"
+    gelu: str = "gelu"  # the activation that the family means by that word
 
     def settings(self, model: Model) -> Settings:
         config, axes = model.config, model.axes
         name = str(config.get(self.activation) or "silu")
-        if name == "gelu" and model.family.model_type == "gemma":  # its releases say so, and mean the approximation
-            name = "gelu_pytorch_tanh"
+        name = self.gelu if name == "gelu" else name
         settings = {
             "num_layers": model.layers,
             "hidden_size": axes["hidden"].units,
@@ -140,6 +142,7 @@ def _expert_sizes(model: Model) -> Settings:
 class Rope(Feature):
     partial: bool = False  # whether the family's code can rotate only a part of each head
     in_pairs: Switch = False  # whether Hugging Face's rows that rotate together are neighbours
+    scaled_by_default: bool = False  # then a config must say so if it has no scaling
 
     def settings(self, model: Model) -> Settings:
         rope, latent = model.config.rope(), model.has("kv_up")
@@ -167,10 +170,10 @@ class Rope(Feature):
         return model.config.rope().number("partial_rotary_factor", default=rows / width)
 
     def config(self, settings: Settings) -> HfConfig:
-        config = {"rope_theta": Config(settings, {}).number("rotary_base", default=0)}
+        config = {"rope_theta": Config(settings).number("rotary_base", default=0)}
         if self.partial:
             config["partial_rotary_factor"] = settings["rotary_percent"]
-        if scaling := _scaling(settings):
+        if scaling := _scaling(settings) or (self.scaled_by_default and {"rope_type": "default"}):
             return config | {"rope_scaling": scaling}
         return config
 
@@ -179,7 +182,7 @@ class Rope(Feature):
         kind = rope.get("rope_type")
         if kind not in ("default", "yarn", *(() if model.has("kv_up") else ("llama3", "linear", "mrope"))):
             yield f"the rope type {kind}"
-        fixed: HfConfig = _LLAMA3_ROPE if kind == "llama3" else {"attention_factor": None} if kind == "yarn" else {}
+        fixed: HfConfig = LLAMA3_ROPE if kind == "llama3" else {"attention_factor": None} if kind == "yarn" else {}
         yield from (f"the rope's {key} = {rope.get(key)}" for key in fixed if rope.get(key) != fixed[key])
 
 
@@ -199,7 +202,7 @@ def _yarn_settings(model: Model, rope: Config) -> Settings:
 
 
 def _scaling(settings: Settings) -> HfConfig | None:
-    config = Config(settings, {})
+    config = Config(settings)
     if "yarn" in (settings["rope_type"], settings["position_embedding_type"]):
         keys = ("beta_fast", "beta_slow", *(("mscale", "mscale_all_dim") if settings["mscale_all_dim"] else ()))
         return {
@@ -210,7 +213,7 @@ def _scaling(settings: Settings) -> HfConfig | None:
             **({} if settings["yarn_correction_range_round_to_int"] else {"truncate": False}),
         }
     if settings["use_rope_scaling"]:
-        return {"rope_type": "llama3", "factor": config.number("rope_scaling_factor", default=8), **_LLAMA3_ROPE}
+        return {"rope_type": "llama3", "factor": config.number("rope_scaling_factor", default=8), **LLAMA3_ROPE}
     if factor := config.number("seq_len_interpolation_factor", default=0):
         return {"rope_type": "linear", "factor": factor}
     return None
@@ -255,13 +258,17 @@ class Window(Feature):
         return config
 
 
+def every_other_layer(config: Config, layer: int) -> bool:
+    return layer % 2 == 0
+
+
 @dataclass(frozen=True)
-class Experts(Feature):
+class ExpertKeys(Feature):
     """The keys for their sizes, and for the layers that have them."""
 
     count: str = "num_local_experts"
     size: str = "intermediate_size"
-    placed: Callable[[list[int]], HfConfig] = lambda layers: {}
+    placed: Callable[[list[int]], HfConfig] = lambda layers: {}  # from a flag for each layer
 
     def config(self, settings: Settings) -> HfConfig:
         layers = settings["moe_layer_freq"] if settings["num_moe_experts"] else []
@@ -303,7 +310,7 @@ class DeepSeekRouter(Feature):
         }
 
     def config(self, settings: Settings) -> HfConfig:
-        config, groups = Config(settings, {}), settings["moe_router_num_groups"]
+        config, groups = Config(settings), settings["moe_router_num_groups"]
         shared = config.size("moe_shared_expert_intermediate_size", default=0)
         return {
             "n_shared_experts": shared // config.size("moe_ffn_hidden_size"),
@@ -324,7 +331,7 @@ class DeepSeekRouter(Feature):
             yield f"groups of experts that are scored by their best {best} (Megatron takes {top // groups[1]})"
 
 
-class LatentAttention(Feature):
+class LatentSizes(Feature):
     _SIZES = Same(
         {key: key for key in ("q_lora_rank", "kv_lora_rank", "v_head_dim")}
         | {"qk_nope_head_dim": "qk_head_dim", "qk_rope_head_dim": "qk_pos_emb_head_dim"}
@@ -338,7 +345,7 @@ class LatentAttention(Feature):
         return self._SIZES.config(settings)
 
 
-class LinearAttention(Feature):
+class LinearSizes(Feature):
     _SIZES = Same(
         {f"linear_{key}": f"linear_{key}" for key in ("conv_kernel_dim", "key_head_dim", "value_head_dim")}
         | {f"linear_num_{key}_heads": f"linear_num_{key}_heads" for key in ("key", "value")}
@@ -353,21 +360,3 @@ class LinearAttention(Feature):
         flags = settings["linear_attention_freq"] or [0] * settings["num_layers"]
         kinds = ["linear_attention" if flag else "full_attention" for flag in flags]
         return self._SIZES.config(settings) | {"layer_types": kinds}
-
-
-@dataclass(frozen=True)
-class GemmaAttention(Feature):
-    local_rope: bool = False  # whether the layers with a window have a rope of their own
-
-    def settings(self, model: Model) -> Settings:
-        config = model.config
-        settings = {"softmax_scale": config.number("query_pre_attn_scalar", default=256) ** -0.5}
-        if self.local_rope:
-            local = config.table("rope_parameters").table("sliding_attention")
-            older = config.number("rope_local_base_freq", default=10000)
-            settings["local_rotary_base"] = local.number("rope_theta", default=older)
-        return settings
-
-    def config(self, settings: Settings) -> HfConfig:
-        scalar = {"query_pre_attn_scalar": round(Config(settings, {}).number("softmax_scale", default=1) ** -2)}
-        return scalar | ({"rope_local_base_freq": settings["local_rotary_base"]} if self.local_rope else {})
