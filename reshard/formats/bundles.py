@@ -72,7 +72,7 @@ def _read(source: Source) -> Checkpoint:
     folder, parts = source.folder, _parts(source.folder)
     if lacking := _lacking(folder):
         raise DamagedError(f"{folder} has no folder {lacking[0]}, which {_PIPELINE} lists. Copy it there.", str(folder))
-    models = [hf.FORMAT.read(Source(folder, CONFIG))] if hf.entry_points(folder) else []
+    models = [hf.FORMAT.read(Source(folder, CONFIG))] if hf.main_files(folder) else []
     assets = find_assets(folder)
     for key, inner in parts.items():
         assets |= {f"{key}/{name}": asset for name, asset in find_assets(inner).items()}
@@ -125,8 +125,8 @@ def _assets_in(checkpoint: Checkpoint, folder: str) -> dict[str, Callable[[], Ex
 
 
 FORMAT = replace(hf.FORMAT, name="bundle", detect=is_bundle, read=_read, write=None, on_request=True)
-# What a Hugging Face target reads unasked. A download of just one of a pipeline's folders stays that model.
+# For a Hugging Face target, which reads a bundle without --from. A download of one of its folders stays that model.
 IF_WHOLE = replace(FORMAT, detect=lambda source: is_bundle(source) and not _lacking(source.folder))
-# It stands in for the format of one model, and writes the inner ones too.
+# The format "hf" of the registry: that of one model, but its writer puts inner models back into their folders.
 HF = replace(hf.FORMAT, write=partial(_write, hf.FORMAT))
 AROUND_CHECKED_MODEL = replace(HF, write=partial(_write, hf.CHECKED_MODEL))

@@ -1,10 +1,6 @@
-"""Finding the checkpoint that a path means, also when it is a folder or two further out, or a run folder.
-
-A run folder holds checkpoints side by side, each named after its step, like ``step_1000`` or ``checkpoint-1000``.
-"""
+"""Finding the checkpoint that a path means, also when it is a folder or two further out, or a run folder."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple, NoReturn
@@ -13,18 +9,22 @@ from reshard.errors import DamagedError, InvalidError, ReshardError, warn
 from reshard.formats import bundles
 from reshard.formats.assets import WEIGHT_SUFFIXES, find_assets, holds_assets
 from reshard.formats.base import Format, Source
-from reshard.formats.placeholders import refuse_placeholder
-from reshard.formats.registry import formats
+from reshard.formats.downloads import refuse_placeholder
+from reshard.formats.registry import FORMATS, formats
+from reshard.formats.run_folders import NUMBER as NUMBER
+from reshard.formats.run_folders import folder_of_step
+from reshard.formats.run_folders import pointed_at as pointed_at
+from reshard.formats.run_folders import series_of as series_of
+from reshard.formats.run_folders import step_of as step_of
+from reshard.formats.run_folders import warn_of_mixed_series as warn_of_mixed_series
 from reshard.storage.folder import Folder
 from reshard.storage.union import UnionFolder
 from reshard.text import some
 
-NUMBER = re.compile(r"\d+")
 _MAX_DEPTH = 3
-_READ_BY = {"torch-ranks": "verl"}  # what a reader may call a checkpoint, beside its own name
+_OTHER_NAMES = {"torch-ranks": "verl"}  # --from also takes what ``inspect`` calls these checkpoints
+_FILE_SUFFIXES = (*WEIGHT_SUFFIXES, *(suffix for format in FORMATS if format.one_file for suffix in format.suffixes))
 _TOOL_FOLDERS = ("sharded", "huggingface", ".cache")  # that torch, verl and the hub's client put beside the weights
-POINTERS = ("latest", "latest_universal", "latest_checkpointed_iteration.txt")
-_STEP = re.compile(r"(?:(?:global[_-]?)?step|iter(?:ation)?|checkpoint|ckpt|epoch)?[_=-]?(\d+)(?:\.zarr)?")
 _POSSIBLE_STEP = re.compile(r"(?:step|iter|iteration|checkpoint|ckpt|epoch|(?<![a-z\d]))(\d+)(?![a-z\d])")  # not bf16
 _LAST = re.compile(r"final|(?<![a-z])last")
 
@@ -47,22 +47,6 @@ def checkpoints_in(folder: Folder) -> dict[str, Found]:
     inner = {name: Source(folder, name) for name in folder.files}
     inner |= {name: Source(folder.folder(name)) for name in folder.folders}
     return {name: Found(format, source) for name, source in inner.items() if (format := format_of(source))}
-
-
-def step_of(name: str) -> int | None:
-    """The training step in a name such as ``step_1000``, ``iter_0001000`` or ``checkpoint-1000``."""
-    match = _STEP.fullmatch(name)
-    return int(match[1]) if match else None
-
-
-def series_of(name: str) -> str:
-    """What the names of one series of checkpoints have in common, such as ``step_N``."""
-    return NUMBER.sub("N", name)
-
-
-def warn_of_mixed_series(run: Folder, names: Iterable[str]) -> None:
-    if len(series := set(map(series_of, names))) > 1:
-        warn(f"{run} holds several series: {some(sorted(series))}. Taking the highest number of any of them.")
 
 
 def later_strays(run: Folder, step: int) -> list[str]:
@@ -110,11 +94,11 @@ def find(source: Source, wanted: str | None = None, preferred: Format | None = N
     return found or _refuse(source)
 
 
-def _if_of(source: Source, wanted: object) -> Format | None:
+def _named_format(source: Source, wanted: object) -> Format | None:
     """The format of this name, if it recognises the source."""
     name = str(wanted).strip().lower()
     for format in formats():
-        if format.name == _READ_BY.get(name, name):
+        if format.name == _OTHER_NAMES.get(name, name):
             return format if format.detect(source) else None
     raise InvalidError(f"Cannot read the format {wanted!r}. Use --from with one of: {_format_names()}.")
 
@@ -139,8 +123,10 @@ def _step_in_path(folder: Folder) -> int | None:
 
 
 def _refuse(source: Source) -> NoReturn:
-    content = [] if source.file else [*source.folder.files, *source.folder.folders]
-    holds = f" It holds {some(content)}." if content else "" if source.file else " It is empty."
+    holds = ""
+    if not source.file:
+        content = [*source.folder.files, *source.folder.folders]
+        holds = f" It holds {some(content)}." if content else " It is empty."
     known = _format_names()
     raise ReshardError(f"{source} is not a checkpoint.{holds} Give a file or folder in one of the formats {known}.")
 
@@ -152,22 +138,19 @@ def _search(source: Source, depth: int, wanted: str | None, preferred: Format | 
             f"{folder} is unfinished: it is being uploaded, or its upload was interrupted. "
             "Wait for it, finish it with --resume, or use an earlier checkpoint."
         )
-    if format := format_of(source, preferred) if wanted is None else _if_of(source, wanted):
+    if format := format_of(source, preferred) if wanted is None else _named_format(source, wanted):
         return Found(format, source)
     if source.file or not depth:
         return None
     if latest := pointed_at(folder) or _highest_step(folder):
         # Never fall back to an older step: the user would get weights that they did not ask for.
         step = Source(folder.folder(latest))
-        if (
-            found := find(step, wanted, preferred)
-            if depth == _MAX_DEPTH
-            else _search(step, depth - 1, wanted, preferred)
-        ):
+        found = find(step, wanted, preferred) if depth == _MAX_DEPTH else _search(step, depth - 1, wanted, preferred)
+        if found:
             warn(f"{folder} is a run folder. Reading its latest checkpoint, {latest}.")
         return found and _within(folder, found)
 
-    inner = [Source(folder, name) for name in folder.files if name.endswith(WEIGHT_SUFFIXES)]
+    inner = [Source(folder, name) for name in folder.files if name.endswith(_FILE_SUFFIXES)]
     inner += [Source(folder.folder(name)) for name in folder.folders if not name.startswith(".")]
     candidates = [found for candidate in inner if (found := _search(candidate, depth - 1, wanted, preferred))]
     if len(candidates) > 1:
@@ -181,33 +164,12 @@ def _within(folder: Folder, found: Found) -> Found:
     return Found(found.format, replace(found.source, around=(folder, *found.source.around)))
 
 
-def pointed_at(run: Folder) -> str | None:
-    """The subfolder that the run's own pointer names."""
-    for pointer in POINTERS:
-        if pointer in run.folders:
-            return pointer
-        if pointer in run.files:
-            blob = run.file(pointer)
-            tag = blob.read(0, min(blob.size, 256)).decode("utf-8-sig", "replace").strip()
-            name = tag if tag in run.folders else _folder_of_step(run, int(tag)) if tag.isdecimal() else None
-            if name is None:
-                raise ReshardError(f"{blob.name} names the checkpoint {tag!r}, which is not there. Name one that is.")
-            return name
-    return None
-
-
 def _highest_step(run: Folder) -> str | None:
     steps = {name: step for name in run.folders if (step := step_of(name)) is not None}
     if not steps:
         return None
-    latest = _folder_of_step(run, highest := max(steps.values()))
+    latest = folder_of_step(run, highest := max(steps.values()))
     if strays := later_strays(run, highest):
         raise ReshardError(f"The highest step in {run} is {latest}, but {some(strays)} may be later. Name one.")
     warn_of_mixed_series(run, steps)
     return latest
-
-
-def _folder_of_step(run: Folder, step: int) -> str | None:
-    if len(names := [name for name in run.folders if step_of(name) == step]) > 1:
-        raise ReshardError(f"{run} holds several checkpoints of step {step}: {some(names)}. Name one.")
-    return names[0] if names else None

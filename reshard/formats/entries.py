@@ -1,4 +1,4 @@
-"""Gathering a checkpoint's entries, so that one that cannot be read stands in no other's way."""
+"""A checkpoint's entries, as readers gather them and as writers store them."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 from reshard.checkpoint.checkpoint import Checkpoint, Entry, Value
 from reshard.checkpoint.notes import Notes
+from reshard.checkpoint.objects import encode
 from reshard.checkpoint.paths import EntryPath, flat_name
 from reshard.checkpoint.tensor import Tensor
-from reshard.errors import DamagedError
+from reshard.errors import DamagedError, InvalidError, ReshardError
 from reshard.formats.unsupported import UnsupportedError
 
 
@@ -17,6 +18,8 @@ def entries_of(checkpoint: Checkpoint) -> dict[EntryPath, Value]:
 
 
 class Entries:
+    """One that cannot be read is kept as its error, and stands in no other's way."""
+
     def __init__(self, format: str, location: str) -> None:
         self._format, self._location = format, location
         self._entries: dict[str, Entry] = {}
@@ -41,3 +44,16 @@ class Entries:
 
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(self._format, self._location, self._entries, stored_notes=self.notes)
+
+
+def nested_paths(checkpoint: Checkpoint) -> dict[str, EntryPath]:
+    """The paths that are more than their entry's name."""
+    return {name: path for name in checkpoint.names if (path := checkpoint.path(name)) != (name,)}
+
+
+def encoded_value(name: str, value: object) -> object:
+    """An object entry as reshard's own formats store it, in tagged JSON."""
+    try:
+        return encode(value)
+    except InvalidError as error:
+        raise ReshardError(f"Cannot store the entry {name!r}. {error} Leave it out.") from None

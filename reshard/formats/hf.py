@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -12,16 +11,16 @@ from typing import Any, NoReturn
 import msgspec
 
 from reshard.checkpoint.checkpoint import CONFIG, Checkpoint, as_entries
-from reshard.checkpoint.dtypes import DTYPES, DType
+from reshard.checkpoint.dtypes import DTYPES
+from reshard.checkpoint.tensor import main_dtype
 from reshard.engine.sink import Sink
 from reshard.errors import DamagedError, ReshardError, damaged, parsing, warn
 from reshard.formats import safetensors
 from reshard.formats.assets import asset_documents, find_assets
 from reshard.formats.base import Format, Source, WriteOptions, warn_of_dropped_objects
-from reshard.formats.downloads import UNFINISHED_SUFFIXES, finished_file
+from reshard.formats.downloads import UNFINISHED_SUFFIXES, finished_file, refuse_placeholder
 from reshard.formats.last_files import TRAINER_FILES, LastFile
 from reshard.formats.parts import joined
-from reshard.formats.placeholders import refuse_placeholder
 from reshard.formats.pytorch import save_file
 from reshard.models.ties import without_tied_head
 from reshard.storage.folder import Folder
@@ -41,8 +40,8 @@ class _Index(msgspec.Struct):
     metadata: dict[str, Any] | None = None
 
 
-def entry_points(folder: Folder) -> list[re.Match[str]]:
-    """The files from which a whole set of weights can be read."""
+def main_files(folder: Folder) -> list[re.Match[str]]:
+    """For each set of weights, its index or its only file."""
     names = (name for name in folder.files if not _NUMBERED.fullmatch(name))
     return [match for name in names if (match := _SINGLE.fullmatch(name) or _INDEX.fullmatch(name))]
 
@@ -62,7 +61,7 @@ def _read(source: Source) -> Checkpoint:
 
 def read_weights(folder: Folder) -> Checkpoint:
     """Those that transformers would load, with no word of any others."""
-    if not (found := entry_points(folder)):
+    if not (found := main_files(folder)):
         raise ReshardError(f"{folder} holds no weights. Give the folder of the whole model.")
     return _read_set(folder, min(found, key=_preference)[0])
 
@@ -73,7 +72,7 @@ def _read_set(folder: Folder, name: str) -> Checkpoint:
     elif name.endswith(".bin"):
         checkpoint = save_file.read_file(finished_file(folder, name))
     else:
-        checkpoint = safetensors.read_lone_file(finished_file(folder, name))
+        checkpoint = safetensors.read_lone_file(finished_file(folder, name)).checkpoint(FORMAT.name, str(folder))
     return replace(checkpoint, format=FORMAT.name, location=str(folder), assets=find_assets(folder))
 
 
@@ -90,7 +89,7 @@ def _preference(match: re.Match[str]) -> tuple[bool, bool, bool]:
 
 
 def _chosen(source: Source) -> str:
-    folder, found = source.folder, entry_points(source.folder)
+    folder, found = source.folder, main_files(source.folder)
     if source.file in [match[0] for match in found]:
         return str(source.file)
     if _NUMBERED.fullmatch(source.file or ""):  # it stands for the set that it belongs to
@@ -99,7 +98,7 @@ def _chosen(source: Source) -> str:
             return listing[0]
         found = []
     if not found:
-        _refuse_without_entry_point(source)
+        _refuse_without_main_file(source)
     best = min(map(_preference, found))
     names = [match[0] for match in found if _preference(match) == best]
     if len(names) > 1:
@@ -109,7 +108,7 @@ def _chosen(source: Source) -> str:
     return names[0]
 
 
-def _refuse_without_entry_point(source: Source) -> NoReturn:
+def _refuse_without_main_file(source: Source) -> NoReturn:
     folder = source.folder
     for name in folder.files:
         if name.endswith(UNFINISHED_SUFFIXES):
@@ -166,7 +165,7 @@ def _read_indexed(folder: Folder, index_name: str) -> Checkpoint:
     return whole
 
 
-def deal_into_files(nbytes: Mapping[str, int], max_shard_size: int | None, stem: str) -> dict[str, list[str]]:
+def _deal_into_files(nbytes: Mapping[str, int], max_shard_size: int | None, stem: str) -> dict[str, list[str]]:
     """File names and their tensors, in order. A tensor larger than the limit gets a file of its own."""
     groups: list[list[str]] = [[]]
     filled = 0
@@ -200,15 +199,12 @@ def _warn_of_narrower_config(checkpoint: Checkpoint) -> None:
     """transformers 5 loads weights in the config's dtype, and rounds them without a word."""
     config = checkpoint.config() or {}
     named = DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")))
-    nbytes: Counter[DType] = Counter()
-    for tensor in checkpoint.tensors.values():
-        nbytes[tensor.dtype] += tensor.nbytes
-    for found, _ in nbytes.most_common(1):
-        if named and named is not found and found.is_castable and named.itemsize <= found.itemsize:
-            warn(
-                f"The weights are {found}, but {CONFIG} says {named}, to which transformers will round them. "
-                f"To make them agree, add --dtype {found} or --dtype {named}."
-            )
+    found = main_dtype(checkpoint.tensors.values())
+    if named and found and named is not found and found.is_castable and named.itemsize <= found.itemsize:
+        warn(
+            f"The weights are {found}, but {CONFIG} says {named}, to which transformers will round them. "
+            f"To make them agree, add --dtype {found} or --dtype {named}."
+        )
 
 
 def _write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
@@ -221,7 +217,7 @@ def _write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
 
 def _write_as_it_is(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
     stem, tensors = _stem(checkpoint), checkpoint.tensors
-    files = deal_into_files({name: tensor.nbytes for name, tensor in tensors.items()}, options.max_shard_size, stem)
+    files = _deal_into_files({name: tensor.nbytes for name, tensor in tensors.items()}, options.max_shard_size, stem)
 
     def documents() -> Iterator[tuple[str, bytes]]:
         yield from asset_documents(checkpoint)

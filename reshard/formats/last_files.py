@@ -18,8 +18,10 @@ class LastFile(NamedTuple):
     """Several writers share most formats, so not every checkpoint of a format has it."""
 
     patterns: tuple[str, ...]  # a file that matches any of them will do
-    is_due: Callable[[Folder, Collection[str]], bool] | None = None  # whether files or entry names show its writer
-    binds_later_steps: Callable[[Folder], bool] = lambda _: True  # whether they need it because this step has it
+    # Whether a checkpoint must have it, as its other files or the names of its entries show who wrote it.
+    is_due: Callable[[Folder, Collection[str]], bool] | None = None
+    # Whether the later steps of a run must have it, because this step has it.
+    binds_later_steps: Callable[[Folder], bool] = lambda _: True
 
     def __str__(self) -> str:
         return " or ".join(self.patterns)
@@ -51,7 +53,7 @@ def unfinished(folder: Folder, last_file: str) -> DamagedError:
     )
 
 
-# Scripts of one's own use most of these names too, but seldom in a folder that is named as these two name theirs.
+# Other scripts use most of these names too, but seldom in a folder that is named as the Trainer and accelerate do.
 _TRAINER_SIGNS = re.compile(
     r"checkpoint[-_]\d+/(training_args\.bin|pytorch_model_fsdp.*|optimizer\.bin)|.*/scheduler\.bin"
 )

@@ -7,8 +7,9 @@ from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.errors import warn
 from reshard.formats import bundles
 from reshard.formats.base import Format
-from reshard.formats.detect import POINTERS, Found, step_of
+from reshard.formats.detect import Found
 from reshard.formats.pytorch.rank_files.verl_write import ASSET_FOLDER
+from reshard.formats.run_folders import POINTERS, step_of
 from reshard.formats.safetensors import METADATA_ASSET
 from reshard.storage.folder import Folder
 from reshard.text import some
@@ -60,4 +61,4 @@ def warn_of_left_out(checkpoint: Checkpoint, target: Format, files_read: Collect
             advice = " To read all of a folder of models, add --from bundle."
         warn(f"The source also holds {some(unread, 40)}, which the target lacks.{advice}")
     if target.one_file and (assets := [key for key in checkpoint.assets if key != METADATA_ASSET]):
-        warn(f"Left out {some(assets, 40)}, for which one file has no place.")
+        warn(f"Left out {some(assets, 40)}, for which one file has no place. To keep them, write a folder.")

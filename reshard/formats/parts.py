@@ -42,9 +42,12 @@ def at_paths(part: Checkpoint, new_path: Callable[[EntryPath], EntryPath]) -> Ch
     return entries.checkpoint()
 
 
-def lost(key: str, error: DamagedError) -> Checkpoint:
-    """One damaged entry for a whole part: a broken optimizer should not cost the model."""
-    return Checkpoint("", str(error.file), as_entries({key: error}))
+def or_lost(key: str, read: Callable[[], Checkpoint]) -> Checkpoint:
+    """A part, or one damaged entry ``key`` in its place: a broken optimizer should not cost the model."""
+    try:
+        return read()
+    except DamagedError as error:
+        return Checkpoint("", str(error.file), as_entries({key: error}))
 
 
 def side_by_side(sinks: Sequence[tuple[str, Sink]], last: Callable[[], Iterable[tuple[str, bytes]]] = tuple) -> Sink:

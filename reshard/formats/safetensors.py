@@ -18,8 +18,7 @@ from reshard.checkpoint.tensor import MAX_DIMS, Tensor
 from reshard.engine.sink import Part, Sink, SlotTable
 from reshard.errors import DamagedError, InvalidError, ReshardError, damaged, parsing, warn
 from reshard.formats.base import Format, Source, WriteOptions, warn_of_dropped_objects
-from reshard.formats.downloads import finished_file
-from reshard.formats.placeholders import refuse_placeholder
+from reshard.formats.downloads import finished_file, refuse_placeholder
 from reshard.formats.unsupported import unsupported
 from reshard.sharding.box import Shape
 from reshard.storage.blob import Blob, Extent, Memory
@@ -120,14 +119,15 @@ def read_whole_tensors(blob: Blob) -> SafetensorsFile:
     return content
 
 
-def read_lone_file(blob: Blob) -> Checkpoint:
+def read_lone_file(blob: Blob) -> SafetensorsFile:
+    """Like ``read_whole_tensors``, for a file that no index vouches for."""
     content = read_whole_tensors(blob)
     if content.shard_offsets is not None:
         warn(
             f"{blob.name} was written by DCP, which does not record whole shapes. If its job had several ranks, it "
             "holds only the first rank's shards: give the folder with the shard-* files of all ranks."
         )
-    return content.checkpoint(FORMAT.name, blob.name)
+    return content
 
 
 @dataclass(frozen=True)
@@ -181,10 +181,9 @@ def _detect(source: Source) -> bool:
 def _read(source: Source) -> Checkpoint:
     assert source.file is not None
     blob = finished_file(source.folder, source.file)
-    checkpoint = read_lone_file(blob)
-    notes = {
-        key: text for key, text in read_file(blob).metadata.items() if key != "format" and not key.startswith("DCP_")
-    }
+    content = read_lone_file(blob)
+    checkpoint = content.checkpoint(FORMAT.name, blob.name)
+    notes = {key: text for key, text in content.metadata.items() if key != "format" and not key.startswith("DCP_")}
     extent = Extent.whole(Memory(json.dumps(notes).encode(), METADATA_ASSET))
     return replace(checkpoint, assets={METADATA_ASSET: lambda: extent}) if notes else checkpoint
 

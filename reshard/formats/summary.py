@@ -7,10 +7,12 @@ from functools import partial
 from reshard.checkpoint.checkpoint import Checkpoint, Run
 from reshard.errors import ReshardError
 from reshard.formats import lightning
-from reshard.formats.detect import Found, step_of
+from reshard.formats.base import Source
+from reshard.formats.detect import Found
 from reshard.formats.left_out import left_out
 from reshard.formats.pytorch.meta_file import META_FILE
-from reshard.formats.steps import step_count
+from reshard.formats.run_folders import step_of
+from reshard.formats.step_counts import step_count
 from reshard.formats.trainer import files as trainer
 from reshard.storage.blob import Extent
 from reshard.storage.folder import Folder
@@ -35,13 +37,20 @@ def _run_of(found: Found, stored: Checkpoint) -> Run | None:
             if trainer.is_step(step):
                 return _trainer_run(step)
     if lightning.VERSION in stored.objects or (stored.format == "dcp" and META_FILE in folder.files):
-        form = "sharded" if META_FILE in folder.files else "DeepSpeed" if "global_steps" in stored.objects else None
-        return Run("Lightning", "one file" if found.source.file else form, _step_in(stored, "global_step"))
+        return Run("Lightning", _lightning_form(found.source, stored), _step_in(stored, "global_step"))
     if stored.format in _TRAINERS:
         name, entry = _TRAINERS[stored.format]
         steps = _step_in(stored, entry), step_of(folder.name), step_of(folder.parent.name)
         return Run(name, None, next((step for step in steps if step is not None), None))
     return None
+
+
+def _lightning_form(source: Source, stored: Checkpoint) -> str | None:
+    if source.file:
+        return "one file"
+    if META_FILE in source.folder.files:
+        return "sharded"
+    return "DeepSpeed" if "global_steps" in stored.objects else None
 
 
 def _trainer_run(folder: Folder) -> Run:

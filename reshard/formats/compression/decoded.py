@@ -36,7 +36,7 @@ _MAX_STARTS = 2  # of one stream; a third writes it to a temporary file
 T = TypeVar("T")
 
 
-class _Shelf(Generic[T]):
+class _BoundedCache(Generic[T]):
     """Past its limit in bytes, it forgets what was left longest, but never the newest."""
 
     def __init__(self, limit: int) -> None:
@@ -70,16 +70,16 @@ class _Block:
     unread: int
 
 
-class _Cache:
+class _Caches:
     def __init__(self) -> None:
-        self.cursors = _Shelf[_Cursor](DECODER_BYTES)
-        self.unread = _Shelf[_Block](UNREAD_BYTES)
-        self.spent = _Shelf[_Block](SPENT_BYTES)
+        self.cursors = _BoundedCache[_Cursor](DECODER_BYTES)
+        self.unread = _BoundedCache[_Block](UNREAD_BYTES)
+        self.spent = _BoundedCache[_Block](SPENT_BYTES)
         self.spill = Spill()
 
 
 # One for the process, but only its streams keep it alive: a job that has loaded its checkpoint gets the memory back.
-_SHARED: WeakValueDictionary[None, _Cache] = WeakValueDictionary()
+_SHARED: WeakValueDictionary[None, _Caches] = WeakValueDictionary()
 
 
 class Decoded(Blob):
@@ -89,7 +89,7 @@ class Decoded(Blob):
         """``decoding`` says what a codec does, if its name does not."""
         self.name, self._decoding = source.blob.name, decoding
         self._source, self._codec, self._size, self._skip = source, codec, size, skip
-        self._cache = _SHARED.get(None) or _SHARED.setdefault(None, _Cache())
+        self._cache = _SHARED.get(None) or _SHARED.setdefault(None, _Caches())
         self._key = object()  # not self, or the cache would keep itself alive
         self._lock = threading.Lock()
         self._starts = 0

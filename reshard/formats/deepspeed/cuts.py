@@ -79,7 +79,7 @@ class _Patterns:
         return next((pattern for pattern in self._loose if re.match(pattern, name)), None)
 
 
-class Recorded:
+class RecordedCuts:
     """The ``universal_checkpoint_info`` that AutoTP and Megatron-DeepSpeed save for DeepSpeed's own converter."""
 
     def __init__(self, info: Mapping[str, Any]) -> None:
@@ -96,7 +96,7 @@ class Recorded:
         self._lists["fused"] = _Patterns(self._fused)
         self._lists["stage"] = _Patterns(info.get("pipeline_replicated_parameter_patterns"))
 
-    def is_first_stages(self, name: str) -> bool:
+    def counts_on_first_stage(self, name: str) -> bool:
         """Whether it has said that a tied module's parameter counts only on the first stage that has it."""
         return bool(self._lists["stage"].find(name))
 

@@ -15,7 +15,7 @@ from reshard.formats.entries import Entries, entries_of
 from reshard.formats.pytorch.saved.entries import as_checkpoint
 from reshard.formats.pytorch.saved.tensors import SavedTensor, saved_tensor
 from reshard.formats.pytorch.saved.values import entry_value
-from reshard.formats.steps import step_array
+from reshard.formats.step_counts import step_array
 from reshard.text import brief
 
 LOSS_SCALING = ("loss_scaler", "dynamic_loss_scale", "overflow")

@@ -22,6 +22,7 @@ from reshard.formats.deepspeed.files import (
     is_universal,
     refusal,
 )
+from reshard.formats.run_folders import pointer_text
 from reshard.storage.folder import Folder
 
 if TYPE_CHECKING:
@@ -33,9 +34,7 @@ def _only_tag(folder: Folder) -> Folder | None:
     if UNIVERSAL_POINTER not in folder.files or "latest" in folder.files:
         return None
     tags = [tag for tag in map(folder.folder, folder.folders) if is_tag_folder(tag)]
-    pointer = folder.file(UNIVERSAL_POINTER)
-    named = pointer.read(0, min(pointer.size, 256)).decode("utf-8-sig", "replace").strip()
-    return tags[0] if [tag.name for tag in tags] == [named] else None
+    return tags[0] if [tag.name for tag in tags] == [pointer_text(folder.file(UNIVERSAL_POINTER))] else None
 
 
 def _detect(source: Source) -> bool:
@@ -47,7 +46,7 @@ def _detect(source: Source) -> bool:
 def read(source: Source, book: Rulebook | None = None) -> Checkpoint:
     """``book`` says how tensor parallelism has cut the parameters."""
     from reshard.formats.deepspeed.universal import read_universal
-    from reshard.formats.deepspeed.zero import Zero
+    from reshard.formats.deepspeed.zero import ZeroRanks
 
     if source.file:
         raise ReshardError(
@@ -62,7 +61,7 @@ def read(source: Source, book: Rulebook | None = None) -> Checkpoint:
     assets = (find_assets(run) if in_run else {}) | find_assets(folder)
     if is_universal(folder):
         checkpoint = read_universal(folder)
-    elif (first := Zero.first(folder)).model.is_parallel or book:
+    elif (first := ZeroRanks.first(folder)).model.is_parallel or book:
         from reshard.formats.deepspeed.parallel import read_parallel
 
         checkpoint = read_parallel(folder, first, book, Checkpoint(FORMAT_NAME, str(folder), {}, assets).config)

@@ -59,7 +59,7 @@ def _is_copy(saved: Mapping[str, Tensor], masters: Mapping[str, Tensor]) -> bool
     return copy.tobytes() == rounded.tobytes()
 
 
-class Experts:
+class ExpertFiles:
     """In its optimizer file, each rank numbers its own experts from 0. The experts' files number them as a whole."""
 
     def __init__(self, folder: Folder, counts: Sequence[int]) -> None:

@@ -58,6 +58,15 @@ class _RankState(NamedTuple):
     others: dict[EntryPath, Value]  # step counts, the scheduler, the client's state
     frozen_fragments: Mapping[str, Any]
 
+    @property
+    def step(self) -> object:
+        read = self.others.get(("global_steps",))
+        return read() if callable(read) else None
+
+    def check_same_step(self, other: _RankState) -> None:
+        if other.step != self.step:
+            raise damaged(other.file, f"is from step {other.step}, but {self.file} is from step {self.step}")
+
 
 class ModelFiles:
     """Stages 1 and 2 save one file, with whole 16-bit parameters. Stage 3 saves one a rank, with empty stand-ins."""
@@ -120,6 +129,9 @@ class ModelFiles:
         if self._ranks % size or (self._ranks > size and not self.is_pipeline):
             raise damaged(self.name, "has numbers of ranks that do not fit the files of its layers")
         return self._ranks // size, size
+
+    def check_same_step(self, other: ModelFiles) -> None:
+        self._first.check_same_step(other._first)
 
     def __contains__(self, name: str) -> bool:
         return name in self._views
@@ -192,9 +204,7 @@ class ModelFiles:
         blob = self._folder.file(rank_model_file(rank, self._mp_rank))
         with parsing(blob.name, _EXPECTED):
             state = self._rank_state(load_saved(blob), blob.name)
-        steps, first_steps = (rank_state.others.get(("global_steps",)) for rank_state in (state, self._first))
-        if callable(steps) and callable(first_steps) and steps() != first_steps():
-            raise damaged(blob.name, f"is from step {steps()}, but {self.name} is from step {first_steps()}")
+        self._first.check_same_step(state)
         return state
 
     def _rank_state(self, saved: Mapping[str, Any], file: str) -> _RankState:

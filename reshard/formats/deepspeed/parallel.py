@@ -17,9 +17,9 @@ from reshard.checkpoint.objects import TensorValue, same_value
 from reshard.checkpoint.tensor import Tensor
 from reshard.engine.arrays import read_array
 from reshard.errors import DamagedError, InvalidError, damaged, parsing
-from reshard.formats.deepspeed.cuts import Join, Recorded, by_family, by_layout, copies
+from reshard.formats.deepspeed.cuts import Join, RecordedCuts, by_family, by_layout, copies
 from reshard.formats.deepspeed.layer_files import LayerFiles
-from reshard.formats.deepspeed.zero import Zero
+from reshard.formats.deepspeed.zero import ZeroRanks
 from reshard.formats.pytorch.per_rank import united_value
 from reshard.formats.unsupported import UnsupportedError
 from reshard.sharding.rulebook import Rulebook
@@ -31,16 +31,15 @@ _TIED_ADVICE = (
 )
 
 
-def read_parallel(folder: Folder, first: Zero, book: Rulebook | None, config: ReadConfig) -> Checkpoint:
+def read_parallel(folder: Folder, first: ZeroRanks, book: Rulebook | None, config: ReadConfig) -> Checkpoint:
     layers = LayerFiles(folder)
     stages, size = first.model.degrees(layers.tensor_ranks)
     zeros = [first, *(first.of_rank(rank) for rank in range(1, stages * size))]
     ranks = [zero.checkpoint() for zero in zeros]
-    for zero, rank in zip(zeros[1:], ranks[1:], strict=True):
-        if (steps := rank.objects["global_steps"]()) != (expected := ranks[0].objects["global_steps"]()):
-            raise damaged(zero.model.name, f"is from step {steps}, but {first.model.name} is from step {expected}")
+    for zero in zeros[1:]:
+        first.model.check_same_step(zero.model)
     with parsing(first.model.name, "a DeepSpeed model file"):
-        recorded = Recorded(first.model.cuts)
+        recorded = RecordedCuts(first.model.cuts)
     buffers = {f"model.{name}" for zero in zeros for name in zero.model.buffers}
     columns = []  # for each tensor-parallel rank, all of the model
     for number in range(size):
@@ -64,11 +63,7 @@ def _run_state(name: str, ranks: Sequence[Checkpoint]) -> Value:
     for value in values:
         if isinstance(value, DamagedError):
             return value
-
-    def reader(value: Any) -> Callable[[], object]:
-        return (lambda: TensorValue(read_array(name, value))) if isinstance(value, Tensor) else value
-
-    readers = list(map(reader, values))
+    readers = [partial(_read, name, value) for value in values]
     if isinstance(values[0], Tensor) and all(same_value(readers[0](), read()) for read in readers[1:]):
         return values[0]
     return partial(united_value, readers)
@@ -84,12 +79,12 @@ def _across_stages(stages: Sequence[Checkpoint]) -> Checkpoint:
     return replace(stages[0], entries=entries | dict(_groups(stages)))
 
 
-def _tied(stages: Sequence[Checkpoint], recorded: Recorded) -> dict[str, Tensor]:
+def _tied(stages: Sequence[Checkpoint], recorded: RecordedCuts) -> dict[str, Tensor]:
     """The tensors of which several stages have a copy. Those are compared as they are read."""
     holders: dict[str, dict[str, Tensor]] = {}
     for number, stage in enumerate(stages):
         for name, tensor in stage.tensors.items():
-            if (parameter := _parameter_of(stage, name)) and not recorded.is_first_stages(parameter):
+            if (parameter := _parameter_of(stage, name)) and not recorded.counts_on_first_stage(parameter):
                 holders.setdefault(name, {})[f"{name} of stage {number}"] = tensor
     return {name: agreed(list(own.values()), list(own), _TIED_ADVICE) for name, own in holders.items() if len(own) > 1}
 
@@ -114,20 +109,23 @@ def _groups(stages: Sequence[Checkpoint]) -> Iterator[tuple[str, Entry]]:
             if group is None:
                 groups.append(group := (settings, {}))
             unpaired = [other for other in unpaired if other is not group]
-            group[1].update(dict.fromkeys(_read(settings["params"])))
+            group[1].update(dict.fromkeys(_read("params", settings["params"].value)))
     for number, (settings, members) in enumerate(groups):
         for key, (path, value, _) in settings.items():
             entry = Entry((*path[:2], number, *path[3:]), partial(list, members) if key == "params" else value)
             yield f"optimizer.param_groups.{number}.{key}", entry
 
 
-def _read(entry: Entry) -> Any:
-    value = entry.value
-    return value() if callable(value) else TensorValue(read_array("", value)) if isinstance(value, Tensor) else None
+def _read(name: str, value: Value) -> Any:
+    """As the value of an object entry. None if it is damaged."""
+    if isinstance(value, Tensor):
+        return TensorValue(read_array(name, value))
+    return value() if callable(value) else None
 
 
 def _same_settings(a: Mapping[str, Entry], b: Mapping[str, Entry]) -> bool:
-    return a.keys() == b.keys() and all(same_value(_read(a[key]), _read(b[key])) for key in a if key != "params")
+    pairs = ((_read(key, a[key].value), _read(key, b[key].value)) for key in a if key != "params")
+    return a.keys() == b.keys() and all(same_value(*pair) for pair in pairs)
 
 
 class _Joining:
@@ -136,7 +134,7 @@ class _Joining:
     def __init__(
         self,
         ranks: Sequence[Checkpoint],
-        recorded: Recorded,
+        recorded: RecordedCuts,
         book: Rulebook | None,
         config: ReadConfig,
         buffers: set[str],
@@ -150,9 +148,10 @@ class _Joining:
     def checkpoint(self) -> Checkpoint:
         first, aliases = self._first, self._first.aliases
         damage = {name: error for rank in self._ranks for name, error in rank.damage.items()}
+        not_on_first = {name: rank for rank in self._ranks for name in rank.tensors if name not in first.entries}
         wholes: dict[str, Value] = {}
-        for name in first.distinct_tensors:
-            if name not in damage and (parameter := _parameter_of(first, name)):
+        for name, rank in (dict.fromkeys(first.distinct_tensors, first) | not_on_first).items():
+            if name not in damage and (parameter := _parameter_of(rank, name)):
                 wholes[name] = self._whole(name, f"model.{parameter}")
         wholes |= {alias: wholes[owner] for alias, owner in aliases.items() if owner in wholes}
         return first.with_values(wholes | damage)

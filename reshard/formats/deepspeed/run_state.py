@@ -13,7 +13,7 @@ from reshard.checkpoint.tensor import Tensor
 from reshard.engine.arrays import read_array
 from reshard.errors import ReshardError, warn
 from reshard.formats.deepspeed.files import MASTER
-from reshard.formats.steps import step_count
+from reshard.formats.step_counts import step_count
 from reshard.text import some
 from reshard.transforms.optimizer_forms import MEGATRON_MASTERS
 
@@ -57,7 +57,8 @@ def run_state(checkpoint: Checkpoint) -> RunState:
             run.others[checkpoint.path(name)] = value
     if sorted(groups) != list(range(len(groups))):
         raise ReshardError(
-            f"The param groups {some(sorted(groups))} have gaps, and DeepSpeed goes by their order. Keep all."
+            f"The param groups {some(sorted(groups))} have gaps, and DeepSpeed goes by their order. "
+            f"Include all of them, {_WITHOUT_OPTIMIZER}."
         )
     run.groups = [groups[number] for number in range(len(groups))] + _grouped(own_settings)
     return run

@@ -27,7 +27,7 @@ from reshard.formats.deepspeed.model_files import LAYOUT_KEYS
 from reshard.formats.deepspeed.run_state import RunState, run_state, same_setting
 from reshard.formats.pytorch.saved.archive_writer import ArchiveWriter
 from reshard.formats.pytorch.saved.entries import nested
-from reshard.formats.steps import step_array, step_count
+from reshard.formats.step_counts import step_array, step_count
 from reshard.text import count, some
 
 _DS_VERSION = "0.16.0"  # stage 1 refuses a checkpoint that names no release, or an early one

@@ -19,7 +19,7 @@ from reshard.errors import DamagedError, ReshardError, damaged, parsing, warn
 from reshard.formats.deepspeed.entries import add_settings, add_step, required_tensor, state_path
 from reshard.formats.deepspeed.files import FORMAT_NAME, MODEL_FILE, RANK_FILE, optimizer_file, refusal
 from reshard.formats.deepspeed.flat import FlatGroup, Fragment, joined_group, sliced_group, unflattened
-from reshard.formats.deepspeed.layer_files import Experts
+from reshard.formats.deepspeed.layer_files import ExpertFiles
 from reshard.formats.deepspeed.model_files import ModelFiles
 from reshard.formats.deepspeed.optimizer_file import EXPECTED, OptimizerFile
 from reshard.formats.entries import Entries
@@ -61,7 +61,7 @@ def _file_prefix(folder: Folder) -> str:
     raise DamagedError(f"{missing} Copy them, or for the 16-bit weights alone {advice}.", str(folder))
 
 
-class Zero:
+class ZeroRanks:
     """What the data-parallel ranks of one model-parallel rank have saved."""
 
     def __init__(self, folder: Folder, prefix: str, mp_rank: int) -> None:
@@ -74,11 +74,11 @@ class Zero:
             raise self._mismatch()
 
     @staticmethod
-    def first(folder: Folder) -> Zero:
-        return Zero(folder, _file_prefix(folder), 0)
+    def first(folder: Folder) -> ZeroRanks:
+        return ZeroRanks(folder, _file_prefix(folder), 0)
 
-    def of_rank(self, mp_rank: int) -> Zero:
-        return Zero(self._folder, self._prefix, mp_rank)
+    def of_rank(self, mp_rank: int) -> ZeroRanks:
+        return ZeroRanks(self._folder, self._prefix, mp_rank)
 
     def _mismatch(self) -> DamagedError:
         return damaged(self._first.name, f"does not fit the ranks and parameters that {self.model.name} lists")
@@ -87,7 +87,7 @@ class Zero:
         if not self._mp_rank:
             self._warn_of_leftovers()
         model, first, entries = self.model, self._first, Entries(FORMAT_NAME, str(self._folder))
-        experts = Experts(self._folder, model.expert_counts)
+        experts = ExpertFiles(self._folder, model.expert_counts)
         with parsing(first.name, EXPECTED):
             members = [
                 {name: home for number in group["params"] for name, home in self._homes(number, group, experts)}
@@ -102,14 +102,17 @@ class Zero:
             add_settings(entries, zip(first.param_groups, listed, strict=True), first.saved, first.name)
         return replace(entries.checkpoint(), audit=self._audit)
 
-    def _homes(self, number: int, settings: Mapping[str, Any], experts: Experts) -> Iterator[tuple[str, _Home]]:
+    def _homes(self, number: int, settings: Mapping[str, Any], experts: ExpertFiles) -> Iterator[tuple[str, _Home]]:
         """Each expert-parallel rank has a flat group of this number, for its own experts."""
         holders, world_size = self._first.partition_counts[number], self._world_size
         if holders != world_size and (not settings.get("moe") or world_size % holders):
             raise self._mismatch()
         shares = world_size // holders
         if 1 < shares < world_size and self.model.data_before_experts is None:
-            warn(f"{self.model.name} lacks the job's config. Took use_data_before_expert_parallelism to be off.")
+            warn(
+                f"{self.model.name} lacks the job's config. Took use_data_before_expert_parallelism to be off. If it "
+                "was on, the experts are mixed up: save again, and give DeepSpeed its config as a dict."
+            )
         for share in range(shares):
             neighbours = range(share * holders, (share + 1) * holders)
             group = self._flat_group(

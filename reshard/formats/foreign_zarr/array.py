@@ -15,10 +15,10 @@ from reshard.checkpoint.dtypes import Array
 from reshard.checkpoint.shards import StoredArray, repeated
 from reshard.checkpoint.stored import StoredTensor
 from reshard.checkpoint.tensor import Tensor, check_shape
-from reshard.errors import RESTORE, DamagedError, damaged
+from reshard.errors import DamagedError, damaged
 from reshard.formats.compression.decoded import Decoded
 from reshard.formats.foreign_zarr.codecs import WholeChunk, ZstdChunk, fill_value
-from reshard.formats.foreign_zarr.metadata import ArrayMetadata, ShardIndex
+from reshard.formats.foreign_zarr.metadata import ArrayMetadata, ChunkTable
 from reshard.formats.unsupported import UnsupportedError
 from reshard.sharding.box import Shape, ceil_div, row_major_strides
 from reshard.sharding.metadata import ShardMetadata
@@ -30,7 +30,7 @@ from reshard.storage.folder import Folder
 _ABSENT = (1 << 64) - 1  # as both offset and size in a shard's index
 _FILL_ADVICE = (
     "If its writer left out chunks that hold only the fill value, as zarr does by default, add --missing-chunks fill. "
-    f"Otherwise: {RESTORE}"
+    "Otherwise, copy it again from where the checkpoint was saved."
 )
 
 
@@ -132,7 +132,7 @@ class ZarrTensor(StoredTensor):
         return repeated(value.tobytes(), self.dtype, self._metadata.chunk_shape)
 
 
-def _read_index(shard: Extent, index: ShardIndex, counts: Shape) -> Array:
+def _read_index(shard: Extent, index: ChunkTable, counts: Shape) -> Array:
     """The offset and size of each inner chunk."""
     table_size = 16 * prod(counts)
     index_size = table_size + 4 * index.has_crc

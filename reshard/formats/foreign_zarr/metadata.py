@@ -12,7 +12,7 @@ import numpy as np
 
 from reshard.checkpoint.dtypes import DTYPES, DType
 from reshard.errors import parsing
-from reshard.formats.placeholders import refuse_placeholder
+from reshard.formats.downloads import refuse_placeholder
 from reshard.formats.unsupported import UnsupportedError
 from reshard.sharding.box import Shape
 from reshard.storage.blob import Extent, Memory
@@ -68,7 +68,7 @@ class _Sharding(msgspec.Struct):
     index_location: Literal["start", "end"] = "end"
 
 
-class ShardIndex(NamedTuple):
+class ChunkTable(NamedTuple):
     """A shard holds inner chunks, and this table of the offset and size of each."""
 
     inner_shape: Shape
@@ -87,7 +87,7 @@ class ArrayMetadata:
     file_shape: Shape  # of what one file holds: a chunk or a shard
     key_prefix: tuple[str, ...]
     key_separator: str
-    sharding: tuple[ShardIndex, ...]  # outermost first
+    sharding: tuple[ChunkTable, ...]  # outermost first
     order: Shape  # of the dims in a chunk, outermost first
     codecs: tuple[str, ...]  # what lies between a chunk's little-endian elements and its stored bytes
     encoding: dict[str, Any]  # the fields of the metadata that zarr needs to decode one chunk
@@ -217,7 +217,7 @@ def _from_v3(document: Any) -> ArrayMetadata:
     )
 
 
-def _geometry(shape: Shape, listed: list[_Named | str]) -> tuple[tuple[ShardIndex, ...], Shape, list[_Named]]:
+def _geometry(shape: Shape, listed: list[_Named | str]) -> tuple[tuple[ChunkTable, ...], Shape, list[_Named]]:
     """Take the leading transposes and shardings out of a list of codecs: they only say where bytes lie."""
     dims = tuple(range(len(shape)))
     sharding, order, codecs = [], dims, list(map(_named, listed))
@@ -234,15 +234,15 @@ def _geometry(shape: Shape, listed: list[_Named | str]) -> tuple[tuple[ShardInde
         inner_shape = tuple(length for _, length in sorted(zip(order, shard.chunk_shape, strict=True)))
         if any(inner < 1 or outer % inner for outer, inner in zip(shape, inner_shape, strict=True)):
             raise ValueError(f"chunks of {list(inner_shape)} do not divide shards of {list(shape)}")
-        sharding.append(_shard_index(shard, inner_shape, order))
+        sharding.append(_chunk_table(shard, inner_shape, order))
         shape, codecs = inner_shape, list(map(_named, shard.codecs))
     return tuple(sharding), order, codecs
 
 
-def _shard_index(shard: _Sharding, inner_shape: Shape, order: Shape) -> ShardIndex:
+def _chunk_table(shard: _Sharding, inner_shape: Shape, order: Shape) -> ChunkTable:
     codecs = list(map(_named, shard.index_codecs))
     names = [codec.name for codec in codecs]
     if names not in (["bytes"], ["bytes", "crc32c"]):
         raise _FeatureError(f"a shard index with the codecs {names}")
     index_dtype = ">u8" if codecs[0].configuration.get("endian") == "big" else "<u8"
-    return ShardIndex(inner_shape, order, shard.index_location == "end", index_dtype, "crc32c" in names)
+    return ChunkTable(inner_shape, order, shard.index_location == "end", index_dtype, "crc32c" in names)

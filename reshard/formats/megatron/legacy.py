@@ -20,7 +20,7 @@ from reshard.formats.entries import Entries
 from reshard.formats.megatron.args import ARGS, args_fields
 from reshard.formats.megatron.common import node_entries, with_objects
 from reshard.formats.megatron.files import LEGACY_FILE, RANK_FOLDER
-from reshard.formats.megatron.legacy_cuts import RankTensor, joined
+from reshard.formats.megatron.legacy_cuts import RankTensor, whole_tensor
 from reshard.formats.megatron.names import (
     EMBEDDING,
     EXPERT_NUMBER,
@@ -72,7 +72,7 @@ def read_legacy(folder: Folder, format_name: str) -> Checkpoint:
 
         entries = Entries(format_name, str(folder))
         for name in parts:
-            entries.add_tensor((name,), partial(joined, tensors=parts, ranks=sizes.tensor))
+            entries.add_tensor((name,), partial(whole_tensor, tensors=parts, ranks=sizes.tensor))
         for name, value in objects.items():
             entries.add((name,), value)
         for file in files:

@@ -31,7 +31,7 @@ class RankTensor(NamedTuple):
     file: str
 
 
-def joined(name: str, tensors: Mapping[str, Sequence[RankTensor]], ranks: int) -> Tensor:
+def whole_tensor(name: str, tensors: Mapping[str, Sequence[RankTensor]], ranks: int) -> Tensor:
     """One of the ``tensors`` from its shards on ``ranks`` tensor-parallel ranks, which other ranks may repeat."""
     parts = tensors[name]
     local = parts[0].tensor

@@ -55,7 +55,8 @@ def _read_distributed(folder: Folder) -> Checkpoint:
             return with_named_optimizer(with_common_state(read_zarr_backend(folder, _FORMAT), folder, None), {})
     raise ReshardError(
         f"{folder} was saved by Megatron's backend {backend.sharded_backend!r}, version "
-        f"{backend.sharded_backend_version}. Only version 1 of torch_dist and of zarr is supported: save it as one."
+        f"{backend.sharded_backend_version}. Only version 1 of torch_dist and of zarr is supported. "
+        "Have Megatron-LM save it again with --ckpt-format torch_dist."
     )
 
 
@@ -67,5 +68,5 @@ def _read_torch_dist(folder: Folder) -> Checkpoint:
     with parsing(metadata.file, "the metadata of a Megatron checkpoint"):
         notes = metadata.fields.get("mcore_data") or {}
         true_shapes = {key: as_shape(note[_TRUE_SHAPE]) for key, note in notes.items() if note.get(_TRUE_SHAPE)}
-    checkpoint = with_common_state(dcp.as_checkpoint(folder, [metadata], _FORMAT), folder, common)
+    checkpoint = with_common_state(dcp.from_metadata(folder, [metadata], _FORMAT), folder, common)
     return with_named_optimizer(checkpoint, true_shapes)

@@ -14,7 +14,7 @@ from reshard.checkpoint.roles import OptimizerState
 from reshard.checkpoint.tensor import Tensor
 from reshard.errors import ReshardError, warn
 from reshard.formats.megatron.names import EXPERTS, STATE, state_name
-from reshard.formats.steps import step_count
+from reshard.formats.step_counts import step_count
 from reshard.text import some
 from reshard.transforms.cast import cast
 from reshard.transforms.optimizer_forms import MOMENTS, WITHOUT_OPTIMIZER
@@ -90,7 +90,9 @@ def _common_step(checkpoint: Checkpoint, names: list[str]) -> int:
 def _param_groups(given: Mapping[str, list[Any]], step: int, args: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Megatron sorts parameters into groups by its own rule, and finds their settings by ``wd_mult`` and the flags."""
     if missing := [key for key in ("lr", "betas", "eps", "weight_decay") if key not in given]:
-        raise ReshardError(f"The optimizer's param_groups lack {some(missing)}. Include them. Or: {WITHOUT_OPTIMIZER}")
+        raise ReshardError(
+            f"The optimizer's param_groups lack {some(missing)}, which Megatron needs. {WITHOUT_OPTIMIZER}"
+        )
     lr, betas, eps, decay = given["lr"][0], tuple(given["betas"][0]), given["eps"][0], max(given["weight_decay"])
     max_lr, min_lr = args.get("lr") or given.get("initial_lr", [lr])[0], args.get("min_lr") or 0.0
     warn(
@@ -114,7 +116,10 @@ def in_reshardable_layout(
     chain = _chain(common.get("optimizer"))
     if not states or not chain:
         if states:
-            warn("The optimizer's step and param_groups are missing, so Megatron can load only the model of this one.")
+            warn(
+                "The optimizer's step and param_groups are missing, so Megatron can load only the model. "
+                "Include them, or resume with --no-load-optim."
+            )
         return dict(tensors), dict(common)
 
     common, content = dict(common), dict(common.get("content_metadata") or {})

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import msgspec
 from zlib_ng.zlib_ng import crc32
 
-from reshard.checkpoint.notes import Notes
+from reshard.checkpoint.notes import Notes, Positive
 from reshard.checkpoint.paths import EntryPath
 from reshard.errors import ReshardError, damaged, parsing
 from reshard.sharding.box import Box, Shape
@@ -23,7 +23,6 @@ RESERVED = "_reshard"
 BLOCK_SIZE = 1 << 20
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
-Positive = Annotated[int, msgspec.Meta(gt=0)]
 Progression = tuple[int, int, int]  # first, step, count
 
 

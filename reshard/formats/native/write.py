@@ -13,12 +13,11 @@ import msgspec
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from reshard.checkpoint import objects
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.dtypes import dtype_named
 from reshard.checkpoint.tensor import Tensor
 from reshard.engine.sink import Part, SlotTable, slot_boxes
-from reshard.errors import InvalidError, ReshardError
+from reshard.formats.entries import encoded_value, nested_paths
 from reshard.formats.native import arrays
 from reshard.formats.native.index import (
     RESERVED,
@@ -164,22 +163,16 @@ class Catalogue:
             extras.extend(data + b"\n")
             return Span(len(extras) - len(data) - 1, len(data), crc32(data))
 
+        values = ((name, encoded_value(name, read())) for name, read in checkpoint.objects.items())
         index = msgspec.structs.replace(
             self._index,
             id=checkpoint_id,
             aliases=checkpoint.aliases,
-            objects=[(name, span(_encoded(name, value()))) for name, value in checkpoint.objects.items()],
+            objects=[(name, span(msgspec.json.encode(value))) for name, value in values],
             assets={key: span(extent().read()) for key, extent in checkpoint.assets.items()},
-            paths={name: path for name in checkpoint.names if (path := checkpoint.path(name)) != (name,)},
+            paths=nested_paths(checkpoint),
             notes=checkpoint.notes,
         )
         yield from arrays.byte_array(arrays.EXTRAS, bytes(extras))
         yield f"{RESERVED}/{ROOT}", arrays.GROUP
         yield ROOT, encode_root(index)
-
-
-def _encoded(name: str, value: object) -> bytes:
-    try:
-        return msgspec.json.encode(objects.encode(value))
-    except InvalidError as error:
-        raise ReshardError(f"Cannot store the entry {name!r}. {error} Leave it out.") from None

@@ -1,4 +1,4 @@
-"""Orbax checkpoints."""
+"""Recognising an Orbax item, or a step folder of several."""
 
 from reshard.formats.base import Format, Source
 from reshard.formats.last_files import LastFile
@@ -16,7 +16,7 @@ def _detect(source: Source) -> bool:
     return is_step and any(METADATA in folder.folder(name).files for name in folder.folders)
 
 
-# reshard always writes it, and an older Orbax only in an object store. So only a step of Orbax's own shows the custom.
+# reshard always writes it, and an older Orbax only in an object store. So only a step by Orbax binds later ones to it.
 _COMMITTED = LastFile((COMMITTED,), binds_later_steps=lambda folder: STEP_METADATA in folder.files)
 _READS = r".*/|_.*|manifest\.ocdbt|commit_success\.txt|checkpoint"
 FORMAT = Format("orbax", _detect, read, write, sharded=True, last_files=(_COMMITTED,), reads=_READS)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from reshard.errors import ReshardError, parsing
-from reshard.formats.placeholders import refuse_placeholder
+from reshard.formats.downloads import refuse_placeholder
 from reshard.storage.blob import Extent, Memory
 from reshard.storage.folder import Folder
 

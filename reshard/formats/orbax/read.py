@@ -31,8 +31,8 @@ from reshard.formats.orbax.tree import (
     METADATA,
     STEP_METADATA,
     STRINGS,
-    Tree,
-    Value,
+    LeafValue,
+    TreeMetadata,
     string_keys,
 )
 from reshard.formats.unsupported import UnsupportedError
@@ -59,7 +59,7 @@ class _TreeItem:
                 folder.file(METADATA).name,
             )
         with parsing(folder.file(METADATA).name, "the metadata of an Orbax checkpoint"):
-            tree = self.tree = msgspec.convert(load_json(folder, METADATA), Tree)
+            tree = self.tree = msgspec.convert(load_json(folder, METADATA), TreeMetadata)
             self.leaves = {leaf.path: leaf.value_metadata for leaf in tree.tree_metadata.values()}
         in_ocdbt = MANIFEST in folder.files if tree.use_ocdbt is None else tree.use_ocdbt
         has_arrays = any(not v.skip_deserialize and v.value_type != "string" for v in self.leaves.values())
@@ -80,7 +80,7 @@ class _TreeItem:
         for name, impl in read_random_keys(self._folder).items():
             entries.notes.random_keys[flat_name((*prefix, name))] = impl
 
-    def _add_leaf(self, entries: Entries, path: EntryPath, array: str, value: Value) -> None:
+    def _add_leaf(self, entries: Entries, path: EntryPath, array: str, value: LeafValue) -> None:
         kind = "None" if value.value_type == "NamedTuple" else value.value_type  # as Orbax restores an empty one
         if kind in EMPTY_VALUES:
             entries.add(path, EMPTY_VALUES[kind])

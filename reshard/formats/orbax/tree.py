@@ -25,26 +25,26 @@ class Key(msgspec.Struct):
     key_type: Literal[1, 2]  # a position in a sequence, or a dict's key
 
 
-class Value(msgspec.Struct):
+class LeafValue(msgspec.Struct):
     value_type: str
     skip_deserialize: bool = False
 
 
 class Leaf(msgspec.Struct):
     key_metadata: list[Key]
-    value_metadata: Value
+    value_metadata: LeafValue
 
     @staticmethod
     def at(path: EntryPath, value_type: str) -> Leaf:
         keys = [Key(str(key), 1 if isinstance(key, int) else 2) for key in path]
-        return Leaf(keys, Value(value_type, value_type in EMPTY_VALUES))
+        return Leaf(keys, LeafValue(value_type, value_type in EMPTY_VALUES))
 
     @property
     def path(self) -> EntryPath:
         return tuple(int(key.key) if key.key_type == 1 else key.key for key in self.key_metadata)
 
 
-class Tree(msgspec.Struct):
+class TreeMetadata(msgspec.Struct):
     tree_metadata: dict[str, Leaf]
     use_ocdbt: bool | None = None
     use_zarr3: bool = False

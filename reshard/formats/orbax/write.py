@@ -36,7 +36,7 @@ from reshard.formats.orbax.tree import (
     STEP_METADATA,
     STRINGS,
     Leaf,
-    Tree,
+    TreeMetadata,
     string_keys,
 )
 from reshard.formats.pytorch.saved.entries import nested
@@ -183,7 +183,7 @@ def write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
     """Orbax knows no ties, so each tied name gets the values."""
     item = _Item(checkpoint)
     _check_names([*item.tensors, *item.strings, *item.json_items], list(checkpoint.assets))
-    tree = Tree(
+    tree = TreeMetadata(
         _tree_metadata(item.value_types),
         use_ocdbt=False,
         use_zarr3=True,
@@ -193,6 +193,8 @@ def write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
 
     slots, sizes, chunk_shapes = SlotTable(), dict[str, int](), {}
     for name, tensor in item.tensors.items():
+        if tensor.dtype.is_packed:
+            raise ReshardError(f"Orbax cannot hold the {tensor.dtype} tensor {name!r}. Leave it out, or use zarr.")
         chunk_shape = chunk_shapes[name] = arrays.nearest_chunk_shape(tensor.shape, tensor.spec.tiling(tensor.shape))
         padded = pad(tensor, arrays.padded_shape(tensor.shape, chunk_shape))
         grid = Grid.regular(padded.shape, chunk_shape)
@@ -202,8 +204,6 @@ def write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
 
     def documents() -> Iterator[tuple[str, bytes]]:
         for name, tensor in item.tensors.items():
-            if tensor.dtype.is_packed:
-                raise ReshardError(f"Orbax cannot hold the {tensor.dtype} tensor {name!r}. Leave it out, or use zarr.")
             yield f"{name}/{V3_NODE}", arrays.array_document(tensor.shape, chunk_shapes[name], tensor.dtype, {}, "/")
         for name, value in item.json_items.items():
             yield f"{name}/{JSON_ITEM}", json.dumps(value).encode()

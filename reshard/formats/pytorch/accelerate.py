@@ -8,17 +8,15 @@ from dataclasses import replace
 from functools import cache, partial
 
 from reshard.checkpoint.checkpoint import Checkpoint, as_entries
-from reshard.errors import DamagedError, warn
+from reshard.errors import warn
 from reshard.formats.assets import WEIGHT_SUFFIXES, find_assets
 from reshard.formats.base import Format, Source
 from reshard.formats.last_files import TRAINER_FILES
-from reshard.formats.parts import joined, lost, under
+from reshard.formats.parts import joined, or_lost, under
 from reshard.formats.pytorch import save_file
 from reshard.formats.pytorch.dcp import format as dcp
 from reshard.formats.pytorch.per_rank import united_value
-from reshard.formats.pytorch.saved.archive import load_saved
-from reshard.formats.pytorch.saved.values import entry_value
-from reshard.storage.blob import Blob
+from reshard.formats.pytorch.saved.values import file_value
 from reshard.storage.folder import Folder
 from reshard.text import some
 
@@ -52,25 +50,23 @@ def _parts(folder: Folder) -> Iterator[Checkpoint]:
     for match in _dcp_folders(folder):
         number = int(match["number"])
         key = ("optimizer" if match["kind"] == "optimizer" else "model") + (f"_{number}" if number else "")
-        try:
-            part = dcp.FORMAT.read(Source(folder.folder(match[0])))
-            # Each folder has one top key, "model" or "optimizer", whatever its number.
-            nested = any(entry.path for entry in part.entries.values())
-            yield under(key, part, replaces=1) if number and nested else part
-        except DamagedError as error:
-            yield lost(key, error)
+        yield or_lost(key, partial(_dcp_part, folder.folder(match[0]), key, number))
     for match in filter(None, map(_STATE_FILE.fullmatch, folder.files)):
-        try:
-            yield under(match[1], save_file.read_file(folder.file(match[0])))
-        except DamagedError as error:
-            yield lost(match[1], error)
+        yield save_file.read_part(folder.file(match[0]), match[1])
+
+
+def _dcp_part(folder: Folder, key: str, number: int) -> Checkpoint:
+    """Each folder has one top key, "model" or "optimizer", whatever its number."""
+    part = dcp.FORMAT.read(Source(folder))
+    nested = any(entry.path for entry in part.entries.values())
+    return under(key, part, replaces=1) if number and nested else part
 
 
 def _rng_states(folder: Folder) -> dict[str, Callable[[], object]]:
     """One entry with the whole file of each rank. A node without shared storage saves only its own ranks' files."""
     readers: dict[str, dict[int, Callable[[], object]]] = {}
     for match in filter(None, map(_RNG_FILE.fullmatch, folder.files)):
-        readers.setdefault(match[1], {})[int(match[2] or 0)] = partial(whole_value, folder.file(match[0]))
+        readers.setdefault(match[1], {})[int(match[2] or 0)] = partial(file_value, folder.file(match[0]))
     states: dict[str, Callable[[], object]] = {}
     for name, by_rank in readers.items():
         if max(by_rank) < len(by_rank):
@@ -78,10 +74,6 @@ def _rng_states(folder: Folder) -> dict[str, Callable[[], object]]:
         else:
             warn(f"Left out the {name} files in {folder}, as those of some ranks are missing. Copy them there too.")
     return states
-
-
-def whole_value(blob: Blob) -> object:
-    return entry_value(load_saved(blob), blob.name)
 
 
 _READS = rf"{_DCP_FOLDER.pattern}/|{_STATE_FILE.pattern}|{_RNG_FILE.pattern}"

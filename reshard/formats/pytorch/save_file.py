@@ -7,12 +7,9 @@ from reshard.engine.sink import Sink
 from reshard.errors import warn
 from reshard.formats.base import Format, Source, WriteOptions
 from reshard.formats.downloads import finished_file
-from reshard.formats.pytorch.for_torch import (
-    is_weights_only,
-    values_for_all_ranks,
-    with_numbered_state,
-)
-from reshard.formats.pytorch.rank_files.rank_set import read_lone_file
+from reshard.formats.parts import or_lost, under
+from reshard.formats.pytorch.for_torch import is_weights_only, values_for_all_ranks, with_numbered_state
+from reshard.formats.pytorch.rank_files.rank_set import read_only_rank
 from reshard.formats.pytorch.saved.archive import is_saved_file, load_saved
 from reshard.formats.pytorch.saved.archive_writer import ArchiveWriter
 from reshard.formats.pytorch.saved.entries import OneRankError, as_checkpoint, nested, with_notes
@@ -27,7 +24,12 @@ def read_file(blob: Blob) -> Checkpoint:
     try:
         return as_checkpoint(root, FORMAT.name, blob.name)
     except OneRankError:
-        return read_lone_file(blob, FORMAT.name)
+        return read_only_rank(blob, FORMAT.name)
+
+
+def read_part(blob: Blob, key: str) -> Checkpoint:
+    """One file of a larger checkpoint, with its entries under ``key``."""
+    return or_lost(key, lambda: under(key, read_file(blob)))
 
 
 def _detect(source: Source) -> bool:

@@ -22,7 +22,7 @@ class RankFiles(NamedTuple):
     prefixes: dict[str, str]  # by key: what goes before the names in that file
 
 
-class Template:
+class FileTemplate:
     """Its fields are ``rank``, ``part`` (for a rank with several files), the mesh's dimensions, and labels.
 
     A label is a field of ``prefix``, which goes before each name in the file. ``layer`` is one by default.

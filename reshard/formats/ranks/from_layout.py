@@ -21,7 +21,7 @@ from reshard.formats.deepspeed.files import RANK_FILE
 from reshard.formats.detect import Found, find
 from reshard.formats.pytorch import save_file
 from reshard.formats.pytorch.per_rank import united_value
-from reshard.formats.ranks.file_names import Template, usual_template
+from reshard.formats.ranks.file_names import FileTemplate, usual_template
 from reshard.formats.ranks.format import FORMAT
 from reshard.formats.ranks.index import ID
 from reshard.formats.ranks.joining import HoleError, join
@@ -48,7 +48,7 @@ def read_with_layout(source: Source, layout: LayoutLike) -> Checkpoint:
     if not (source.file or book.files) and (zero := _zero_checkpoint(source)):
         return described(zero, deepspeed.read(zero.source, book))
     with blaming(book.source):
-        files = Template(source.file or book.files or usual_template(folder), mesh, book.prefix).find(folder)
+        files = FileTemplate(source.file or book.files or usual_template(folder), mesh, book.prefix).find(folder)
     ranks = {
         rank: _as_one([_read_file(folder.file(key), files.prefixes[key]) for key in keys])
         for rank, keys in files.keys.items()

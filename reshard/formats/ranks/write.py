@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from functools import partial
 from operator import mul
 
-from reshard.checkpoint import objects
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.dtypes import DType
 from reshard.checkpoint.tensor import Tensor
 from reshard.engine.plan import Plan
 from reshard.engine.sink import Part, Sink, SlotTable, Transfer, slot_boxes
-from reshard.errors import InvalidError, ReshardError
+from reshard.errors import ReshardError
 from reshard.formats.assets import asset_documents
 from reshard.formats.base import WriteOptions
+from reshard.formats.entries import encoded_value, nested_paths
 from reshard.formats.ranks.index import (
     INDEX,
     OBJECTS,
@@ -50,7 +50,8 @@ def write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
             contents[local.rank][name + local.suffix] = local.shape, checkpoint.tensors[name].dtype
 
     index = sealed(INDEX, _index(checkpoint, specs, world_size))
-    values = sealed(OBJECTS, _encoded_objects(checkpoint)) if checkpoint.objects else {}
+    encoded = {name: encoded_value(name, read()) for name, read in checkpoint.objects.items()}
+    values = sealed(OBJECTS, encoded) if encoded else {}
     sources = [Transfer(name, tensor, None) for name, tensor in checkpoint.tensors.items()]
     checkpoint_id = options.checkpoint_id or Plan(sources, extras=lambda: (index, values)).fingerprint
     holders = index_holders(len(index[INDEX]), world_size)
@@ -88,18 +89,8 @@ def _index(checkpoint: Checkpoint, specs: Mapping[str, ShardingSpec], world_size
         [spec.to_json() for spec in numbers],
         checkpoint.aliases,
         list(checkpoint.objects),
-        {name: path for name in checkpoint.names if (path := checkpoint.path(name)) != (name,)},
+        nested_paths(checkpoint),
     )
-
-
-def _encoded_objects(checkpoint: Checkpoint) -> dict[str, object]:
-    encoded = {}
-    for name, read in checkpoint.objects.items():
-        try:
-            encoded[name] = objects.encode(read())
-        except InvalidError as error:
-            raise ReshardError(f"Cannot store the entry {name!r}. {error} Leave it out.") from None
-    return encoded
 
 
 def add_slots(

@@ -22,7 +22,7 @@ _UNKNOWN = re.compile(
 _PARTS = ("base_layer", "lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector")
 
 
-def is_adapter(names: Collection[str]) -> bool:
+def are_adapter_names(names: Collection[str]) -> bool:
     return bool(names) and all(name.startswith(PREFIX) for name in names)
 
 
@@ -40,7 +40,7 @@ def on_disk(name: str) -> str:
     return name.removesuffix(".weight") if name.endswith(".lora_magnitude_vector.weight") else name
 
 
-def in_memory(names: Iterable[str], trained: Iterable[str]) -> dict[str, str]:
+def names_in_memory(names: Iterable[str], trained: Iterable[str]) -> dict[str, str]:
     """The new names. ``trained`` are some names in memory, which an optimizer or the adapter's config gives."""
     known = {on_disk(name): name for name in trained}
 

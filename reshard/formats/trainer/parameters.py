@@ -39,10 +39,10 @@ def _built(text: str) -> Pretrained:
     raise ReshardError(f"{CONFIG} does not name the model's class.")
 
 
-def in_memory(model: Checkpoint) -> Checkpoint:
+def with_names_in_memory(model: Checkpoint) -> Checkpoint:
     """Under the names of the live model, tied ones too. A model that transformers cannot build keeps its names."""
-    if adapters.is_adapter(model.tensors):
-        return renamed(model, adapters.in_memory(model.tensors, adapters.whole_modules(model)))
+    if adapters.are_adapter_names(model.tensors):
+        return renamed(model, adapters.names_in_memory(model.tensors, adapters.whole_modules(model)))
     with suppress(UnknownOrder):
         pretrained = _pretrained(model)
         model = pretrained.in_memory(model)
@@ -54,7 +54,7 @@ def in_memory(model: Checkpoint) -> Checkpoint:
 
 def trainer_groups(model: Checkpoint) -> tuple[list[str], list[str]]:
     """All that may be in each of the two groups. Raises ``UnknownOrder``."""
-    if adapters.is_adapter(model.tensors):
+    if adapters.are_adapter_names(model.tensors):
         return _adapter_groups(model)
     pretrained = _pretrained(model)
     names = [name for name, _ in pretrained.module.named_parameters()]
@@ -95,7 +95,7 @@ def _derived_names(optimizer: Tree, model: Checkpoint) -> dict[int, str]:
     groups, shapes = optimizer["param_groups"], {name: tensor.shape for name, tensor in model.tensors.items()}
     if len(groups) != 2 or groups[1].get("weight_decay"):
         raise UnknownOrder("its param groups are the training script's own, and not the Trainer's two")
-    if adapters.is_adapter(shapes) and CONFIG not in model.assets:
+    if adapters.are_adapter_names(shapes) and CONFIG not in model.assets:
         candidates = adapters.in_order_of_shapes(optimizer, shapes), list[str]()
     else:
         candidates = trainer_groups(model)

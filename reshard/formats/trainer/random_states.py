@@ -11,7 +11,8 @@ from reshard.formats.pytorch.saved.archive import load_saved
 from reshard.formats.trainer.files import ARGUMENTS_FILE
 from reshard.storage.blob import Extent, Memory
 
-RANKS = "ranks"  # in a state that was moved to fewer ranks than the arguments, which are carried as they are, still say
+# training_args.bin is carried as it is. So a state that was moved to fewer ranks than it says has their number here.
+RANKS = "ranks"
 _DEVICES = ("cuda", "npu", "hpu", "mlu", "musa")
 _USUAL_DEVICES_ON_A_NODE = 8
 

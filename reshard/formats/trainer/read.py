@@ -15,16 +15,16 @@ from reshard.formats.assets import MAX_ASSET_BYTES
 from reshard.formats.base import Source
 from reshard.formats.deepspeed import format as deepspeed
 from reshard.formats.last_files import unfinished
-from reshard.formats.parts import joined, lost, under
+from reshard.formats.parts import joined, or_lost, under
 from reshard.formats.pytorch import save_file
-from reshard.formats.pytorch.accelerate import whole_value
 from reshard.formats.pytorch.dcp import format as dcp
 from reshard.formats.pytorch.dcp.index import DATA_FILE
 from reshard.formats.pytorch.optimizer_keys import is_optimizer
 from reshard.formats.pytorch.saved.archive import load_saved
+from reshard.formats.pytorch.saved.values import file_value
 from reshard.formats.pytorch.trees import checkpoint_of, tree_of
 from reshard.formats.trainer import adapters, files, random_states
-from reshard.formats.trainer.parameters import in_memory, with_names
+from reshard.formats.trainer.parameters import with_names, with_names_in_memory
 from reshard.storage.blob import Extent
 from reshard.storage.folder import Folder
 from reshard.text import some
@@ -97,20 +97,13 @@ def _other_files(folder: Folder, at: str = "", depth: int = _MAX_DEPTH) -> Itera
             yield from _other_files(folder.folder(name), key, depth - 1)
 
 
-def _part(key: str, read: Callable[[], Checkpoint]) -> Checkpoint:
-    try:
-        return read()
-    except DamagedError as error:
-        return lost(key, error)
-
-
 def _saved(folder: Folder, name: str, key: str) -> Iterator[Checkpoint]:
     if name in folder.files:
-        yield _part(key, lambda: under(key, save_file.read_file(folder.file(name))))
+        yield save_file.read_part(folder.file(name), key)
 
 
 def _plain(folder: Folder, assets: Assets) -> Iterator[Checkpoint]:
-    model = in_memory(replace(hf.FORMAT.read(Source(folder, CONFIG)), assets=assets))
+    model = with_names_in_memory(replace(hf.FORMAT.read(Source(folder, CONFIG)), assets=assets))
     yield under("model", model)
     for optimizer in _saved(folder, files.OPTIMIZER_FILE, "optimizer"):
         # Numbers are no error here: a target that needs names refuses them, and says why.
@@ -125,26 +118,30 @@ def _sharded(folder: Folder, assets: Assets) -> Iterator[Checkpoint]:
         raise _missing(folder, files.MODEL_FOLDER, "model")
     model, others = dcp.FORMAT.read(Source(folder.folder(files.MODEL_FOLDER))), []
     if files.OPTIMIZER_FOLDER in folder.folders:
-        others.append(_part("optimizer", partial(dcp.FORMAT.read, Source(folder.folder(files.OPTIMIZER_FOLDER)))))
-    if adapters.is_adapter(names := [name.removeprefix("model.") for name in model.tensors]):
+        others.append(or_lost("optimizer", partial(dcp.FORMAT.read, Source(folder.folder(files.OPTIMIZER_FOLDER)))))
+    if adapters.are_adapter_names(names := [name.removeprefix("model.") for name in model.tensors]):
         trained = [state.stem for part in others for state in part.roles.states.values()]
-        model = renamed(model, {f"model.{a}": f"model.{b}" for a, b in adapters.in_memory(names, trained).items()})
+        model = renamed(
+            model, {f"model.{a}": f"model.{b}" for a, b in adapters.names_in_memory(names, trained).items()}
+        )
     yield from (model, *others)
 
 
 def _full(folder: Folder, assets: Assets) -> Iterator[Checkpoint]:
     model = save_file.read_file(folder.file(files.FULL_MODEL_FILE))
     optimizers = list(_saved(folder, files.FULL_OPTIMIZER_FILE, "optimizer"))
-    if adapters.is_adapter(model.tensors):
+    if adapters.are_adapter_names(model.tensors):
         trained = [state.stem for part in optimizers for state in part.roles.states.values()]
-        model = renamed(model, adapters.in_memory(model.tensors, trained))
+        model = renamed(model, adapters.names_in_memory(model.tensors, trained))
     yield from (under("model", model), *optimizers)
 
 
 def _deepspeed(folder: Folder, assets: Assets) -> Iterator[Checkpoint]:
     tags = files.tag_folders(folder)
     if len(tags := [tag for tag in tags if not tag.endswith("_universal")] or tags) != 1:
-        raise DamagedError(f"{folder} should have one global_step folder, and has {some(tags) or 'none'}.", str(folder))
+        advice = "Move the other steps' elsewhere." if tags else "Copy it there, or use an earlier checkpoint."
+        found = some(tags) or "none"
+        raise DamagedError(f"{folder} should have one global_step folder, and has {found}. {advice}", str(folder))
     yield deepspeed.FORMAT.read(Source(folder.folder(tags[0])))
 
 
@@ -165,6 +162,6 @@ def _small_parts(folder: Folder) -> Iterator[Checkpoint]:
     @cache
     def states() -> object:
         """Each rank's even where all are equal, so that their number is kept."""
-        return RankValues(tuple(map(whole_value, blobs))) if blobs[1:] else whole_value(blobs[0])
+        return RankValues(tuple(map(file_value, blobs))) if blobs[1:] else file_value(blobs[0])
 
     yield Checkpoint(_NAME, str(folder), as_entries({"rng_state": states} if blobs else {}))

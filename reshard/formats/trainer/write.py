@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from reshard.checkpoint.checkpoint import CONFIG, Checkpoint
 from reshard.engine.sink import Sink
@@ -24,7 +24,7 @@ from reshard.text import count, some
 
 Sinks = list[tuple[str, Sink]]
 # DeepSpeed's own record of its job, which says nothing that the Trainer's files do not.
-_ENGINE_KEYS = ("ds_config", "global_steps", "global_samples", "skipped_steps")
+_DEEPSPEED_KEYS = ("ds_config", "global_steps", "global_samples", "skipped_steps")
 
 
 def write(strategy: files.Strategy, checkpoint: Checkpoint, ranks: int | None) -> Sink:
@@ -39,15 +39,12 @@ def write(strategy: files.Strategy, checkpoint: Checkpoint, ranks: int | None) -
     sinks = {"plain": step.plain, "FSDP": step.sharded, "DeepSpeed": step.universal}[strategy]()
     if step.scheduler:
         small[files.SCHEDULER_FILE] = step.scheduler
-    if strategy != "DeepSpeed" and (others := [key for key in step.rest if key not in _ENGINE_KEYS]):
-        warn(f"Left out what this Trainer has no place for: {some(others, 40)}.")
+    if strategy != "DeepSpeed" and (others := [key for key in step.rest if key not in _DEEPSPEED_KEYS]):
+        warn(f"Left out what this Trainer has no place for: {some(others, 40)}. To keep it, convert to zarr.")
     # transformers would take a config beside an adapter for a whole model's.
     carried = [key for key in checkpoint.assets if not (key == CONFIG and step.is_adapter)]
     assets = {key: checkpoint.assets[key] for key in sorted(carried, key=lambda key: key == files.STATE_FILE)}
-
-    def documents() -> Iterator[tuple[str, bytes]]:
-        return asset_documents(replace(checkpoint, assets=assets))
-
+    documents = partial(asset_documents, replace(checkpoint, assets=assets))
     return side_by_side([*sinks, ("", saved_files(small, checkpoint))], documents)
 
 
@@ -73,7 +70,7 @@ class _Step:
         self.state = files.trainer_state(checkpoint.assets[files.STATE_FILE]())
         self._model = replace(checkpoint_of(self.rest.pop("model"), checkpoint), assets=checkpoint.assets)
         adapters.refuse_unknown(self._model)
-        self.is_adapter = adapters.is_adapter(self._model.tensors)
+        self.is_adapter = adapters.are_adapter_names(self._model.tensors)
         self._optimizer: Tree = self.rest.pop("optimizer", {})
         if self._optimizer and not is_optimizer(self._optimizer):
             raise ReshardError(
@@ -81,9 +78,11 @@ class _Step:
                 "Keep all of it, or leave all out with --exclude 'optimizer.*'."
             )
         self._by_deepspeed = "global_steps" in self.rest
-        engines = self.rest.pop("lr_scheduler", {})
-        self.scheduler: Tree = self.rest.pop("scheduler", {}) or (engines if "last_epoch" in engines else {})
-        self._engines_scheduler = {} if "last_epoch" in engines else engines
+        saved = self.rest.pop(
+            "lr_scheduler", {}
+        )  # by DeepSpeed: one of torch's has a last_epoch, and its own have none
+        self.scheduler: Tree = self.rest.pop("scheduler", {}) or (saved if "last_epoch" in saved else {})
+        self._deepspeed_scheduler = {} if "last_epoch" in saved else saved
 
     def _leave_deepspeed(self) -> None:
         """Without a scheduler's file, the Trainer would pass over the optimizer's too, and say nothing."""
@@ -101,7 +100,8 @@ class _Step:
         self._leave_deepspeed()
         tensors = self._model.distinct_tensors
         if self._model.objects:
-            warn(f"Left out the model's values that are no tensors: {some(self._model.objects)}.")
+            names = some(self._model.objects)
+            warn(f"Left out the model's values that are no tensors: {names}. To keep them, use --to trainer-fsdp.")
         if self.is_adapter:
             weights = {"adapter_model.safetensors": {adapters.on_disk(name): t for name, t in tensors.items()}}
         else:
@@ -134,7 +134,7 @@ class _Step:
             optimizer["param_groups"] = [*groups, groups[0] | {"params": []}]
         state = {"global_steps": self.state["global_step"]} | self.rest
         state |= {"model": tree_of(self._model), "optimizer": optimizer}
-        if scheduler := self._engines_scheduler or self.scheduler:
+        if scheduler := self._deepspeed_scheduler or self.scheduler:
             state["lr_scheduler"] = scheduler
         own = ' Leave "optimizer" out of it: that has one param group, and this run has more.' if groups[1:] else ""
         warn(f'To resume from this, add "checkpoint": {{"load_universal": true}} to the job\'s DeepSpeed config.{own}')

@@ -80,6 +80,8 @@ def _read_rank(folder: Folder, rank: int, parts: Mapping[int, str]) -> _Rank:
             raise damaged(folder.file(file_name(rank, part)).name, "is missing")
         blob = finished_file(folder, parts[part])
         file = safetensors.read_whole_tensors(blob)
+        if file.unsupported:
+            raise ReshardError(f"{blob.name} has {some(file.unsupported, 3)} in an unknown dtype. {vllm.USE_LAYOUT}")
         read.metadata.update(file.metadata)
         for name, tensor in file.tensors.items():
             if read.files.setdefault(name, blob.name) != blob.name:

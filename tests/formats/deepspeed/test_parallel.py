@@ -149,3 +149,17 @@ def test_a_stage_from_another_step_is_refused(cases):
     torch.save(torch.load(file, weights_only=False) | {"global_steps": 1}, file)
     with pytest.raises(reshard.ReshardError, match="is from step 1"):
         reshard.open(cases / "pipeline/checkpoint")
+    torch.save({key: v for key, v in torch.load(file, weights_only=False).items() if key != "global_steps"}, file)
+    with pytest.raises(reshard.ReshardError, match=f"{file.name} is from step None"):
+        reshard.open(cases / "pipeline/checkpoint")
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_tensor_of_only_one_tensor_parallel_rank_is_not_dropped(rank, cases):
+    file = cases / f"tensor/checkpoint/global_step2/mp_rank_0{rank}_model_states.pt"
+    saved = torch.load(file, weights_only=False)
+    saved["module"]["scale"] = torch.ones(2)
+    torch.save(saved, file)
+    with pytest.raises(reshard.ReshardError, match=r"'model\.scale' in one dtype on all tensor-parallel ranks"):
+        reshard.open(cases / "tensor/checkpoint")
+    check(cases / "tensor", exclude="model.scale")

@@ -211,6 +211,14 @@ def test_files_of_another_save_or_version_are_refused(serve, tmp_path):
         reshard.open(mixed)
 
 
+def test_a_tensor_of_an_unknown_dtype_is_not_dropped(tmp_path):
+    file = (folder := copy_of(DENSE, tmp_path)) / "model-rank-1-part-0.safetensors"
+    save_file(load_file(file) | {"scale": torch.ones(2, dtype=torch.int16)}, tmp_path / "more")
+    file.write_bytes((tmp_path / "more").read_bytes().replace(b'"I16"', b'"X16"', 1))
+    with pytest.raises(ReshardError, match="has scale in an unknown dtype"):
+        reshard.open(folder)
+
+
 def test_overwriting_leaves_no_file_of_the_larger_tp(cli, tmp_path):
     folder = copy_of(DENSE, tmp_path)
     assert cli("convert", checkpoint_of(DENSE), folder, "--to", "vllm", "--mesh", "tp=2", "--overwrite").status == 0

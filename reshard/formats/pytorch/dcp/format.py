@@ -22,7 +22,7 @@ from reshard.formats.pytorch.dcp.exact import ATTRIBUTE, made_exact
 from reshard.formats.pytorch.dcp.index import DATA_FILE, DcpTensor, ItemIndex
 from reshard.formats.pytorch.dcp.metadata import METADATA, Metadata, TensorEntry, read_metadata
 from reshard.formats.pytorch.dcp.subclasses import as_pieces, subclass_names
-from reshard.formats.pytorch.meta_file import with_meta
+from reshard.formats.pytorch.meta_file import META_FILE, with_meta
 from reshard.formats.pytorch.per_rank import united_value
 from reshard.pause import without_gc
 from reshard.storage.folder import Folder
@@ -32,7 +32,7 @@ _RANK_METADATA = re.compile(r"__(\d{1,9})\.metadata")
 
 
 @without_gc()
-def as_checkpoint(folder: Folder, parts: Sequence[Metadata], format: str = "dcp") -> Checkpoint:
+def from_metadata(folder: Folder, parts: Sequence[Metadata], format: str = "dcp") -> Checkpoint:
     """The checkpoint of one metadata file, or of one for each rank."""
     entries: dict[str, list[tuple[TensorEntry, ItemIndex]]] = {}
     readers: dict[str, list[Callable[[], object]]] = {}
@@ -104,7 +104,7 @@ def _metadata_keys(source: Source) -> list[str]:
 
 
 def _read(source: Source) -> Checkpoint:
-    checkpoint = as_checkpoint(source.folder, [read_metadata(source.folder, key) for key in _metadata_keys(source)])
+    checkpoint = from_metadata(source.folder, [read_metadata(source.folder, key) for key in _metadata_keys(source)])
     if COMMON_OBJECT in checkpoint.objects:
         return replace(checkpoint, audit=partial(_MEGATRON_BACKEND.damage, source.folder, checkpoint.objects))
     return with_meta(checkpoint, source.folder)
@@ -118,7 +118,7 @@ def _is_by_lightning(folder: Folder, entries: Collection[str]) -> bool:
 _MEGATRON_BACKEND = LastFile(
     (BACKEND_FILE,), lambda _, entries: COMMON_OBJECT in entries, binds_later_steps=lambda _: False
 )
-_LIGHTNING_META = LastFile(("meta.pt",), _is_by_lightning)
+_LIGHTNING_META = LastFile((META_FILE,), _is_by_lightning)
 
 
 FORMAT: Format = Format(

@@ -35,7 +35,7 @@ class _Shard(NamedTuple):
 def _detect(source: Source) -> bool:
     if source.file:
         return bool(_FILE.fullmatch(source.file))
-    return any(map(_FILE.fullmatch, source.folder.files)) and not hf.entry_points(source.folder)
+    return any(map(_FILE.fullmatch, source.folder.files)) and not hf.main_files(source.folder)
 
 
 def _read(source: Source) -> Checkpoint:
@@ -75,7 +75,10 @@ def _header_start(blob: Blob) -> int:
     end = _AFTER_VALUES.search(blob.read(0, min(blob.size, _MAX_VALUE_BYTES)))
     if end is None:
         raise damaged(blob.name, "is not a safetensors file")
-    warn(f"Left out the values at the start of {blob.name} that are no tensors: its writer did not record their names.")
+    warn(
+        f"Left out the values at the start of {blob.name} that are no tensors: its writer did not record their names. "
+        "To keep them, save with DCP's default writer."
+    )
     return end.end()
 
 

@@ -15,7 +15,7 @@ from reshard.checkpoint.dtypes import DType
 from reshard.checkpoint.shards import NO_CRC, UNUSUAL, ShardTable, StoredArray
 from reshard.checkpoint.stored import Rows, StoredTensor, listed_shards, tiles_of
 from reshard.checkpoint.tensor import Tensor
-from reshard.formats.pytorch.dcp.items import Item, ItemReader, Template
+from reshard.formats.pytorch.dcp.items import ArchiveTemplate, Item, ItemReader
 from reshard.formats.pytorch.dcp.metadata import Items, TensorEntry
 from reshard.formats.pytorch.saved.zip_layout import DESCRIPTOR_MAGIC
 from reshard.sharding.box import Box, Shape
@@ -117,7 +117,7 @@ class ItemIndex:
     def _ranges(self, rows: Column, start: Column | int, size: Column) -> Ranges:
         return Ranges(self._blobs, self._items.file[rows], self._items.offset[rows] + start, size, _BETWEEN_ITEMS)
 
-    def _compare(self, rows: Column, template: Template) -> Column:
+    def _compare(self, rows: Column, template: ArchiveTemplate) -> Column:
         """Read the head of each archive, and the descriptor that follows its elements. Returns the rows that differ."""
         head, count = np.frombuffer(template.head + DESCRIPTOR_MAGIC, np.uint8), len(rows)
         size, end = len(template.head), len(template.head) + template.storage_size

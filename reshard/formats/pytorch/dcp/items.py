@@ -16,7 +16,7 @@ from reshard.errors import ReshardError, damaged, parsing
 from reshard.formats import safetensors
 from reshard.formats.compression.decoded import Decoded
 from reshard.formats.compression.decoders import Zstd, decode_all, decode_start
-from reshard.formats.placeholders import refuse_placeholder
+from reshard.formats.downloads import refuse_placeholder
 from reshard.formats.pytorch.pickles.unpickle import MAX_UNBOUNDED_BYTES, load_inert_at
 from reshard.formats.pytorch.saved.archive import LOCAL_HEADER, ZIP_MAGIC, Archive, Storages
 from reshard.formats.pytorch.saved.tensors import SavedTensor, saved_tensor, wrapper_subclass
@@ -63,7 +63,7 @@ class Item(NamedTuple):
         return entry_value(self.load(), self.blob.name)
 
 
-class Template:
+class ArchiveTemplate:
     """What the archives of all like shards have in common."""
 
     def __init__(self, head: bytes, tensor: SavedTensor, storage: Extent, has_checksums: bool) -> None:
@@ -108,7 +108,7 @@ class ItemReader:
     """Locates shards. Most archives repeat an earlier one up to their elements, and need not be parsed again."""
 
     def __init__(self) -> None:
-        self._templates: dict[tuple[Shape, DType, int | None], Template] = {}
+        self._templates: dict[tuple[Shape, DType, int | None], ArchiveTemplate] = {}
         self._bodies: dict[tuple[Blob, int], safetensors.SafetensorsFile] = {}
 
     def shard(self, name: str, item: Item, box: Box, dtype: DType) -> Tensor:
@@ -118,22 +118,22 @@ class ItemReader:
         if template := self._known(item, box.lengths, dtype):
             return template.data(blob, offset + len(template.head))
         _ = item.extent  # which refuses a file that is too short
-        if is_in_safetensors(item, box, dtype) and blob.read(offset, min(4, blob.size - offset)) != ZIP_MAGIC:
+        if _is_in_safetensors(item, box, dtype) and blob.read(offset, min(4, blob.size - offset)) != ZIP_MAGIC:
             return self._from_safetensors(name, item, box, dtype)
         return self._parsed(item, box.lengths, dtype)[0]
 
-    def template(self, item: Item, shape: Shape, dtype: DType) -> Template | None:
+    def template(self, item: Item, shape: Shape, dtype: DType) -> ArchiveTemplate | None:
         """The one that an uncompressed archive follows, if it follows any."""
         with suppress(ReshardError):  # whoever reads it will hear of that
             return self._known(item, shape, dtype) or self._parsed(item, shape, dtype)[1]
         return None
 
-    def _known(self, item: Item, shape: Shape, dtype: DType) -> Template | None:
+    def _known(self, item: Item, shape: Shape, dtype: DType) -> ArchiveTemplate | None:
         (blob, offset, length, _), template = item, self._templates.get((shape, dtype, item.length))
         same = template and blob.size >= offset + length and blob.read(offset, len(template.head)) == template.head
         return template if same else None
 
-    def _parsed(self, item: Item, shape: Shape, dtype: DType) -> tuple[Tensor, Template | None]:
+    def _parsed(self, item: Item, shape: Shape, dtype: DType) -> tuple[Tensor, ArchiveTemplate | None]:
         blob, offset, length, _ = item
         archive = Archive(blob, offset, length)
         tensor = _checked_tensor(archive.load(), item, shape, dtype)
@@ -142,7 +142,7 @@ class ItemReader:
             followed = blob.read(storage.start + storage.size, 4) == DESCRIPTOR_MAGIC
             if followed or not storage.crcs:
                 head = blob.read(offset, storage.start - offset)
-                template = Template(head, tensor, storage, archive.has_checksums)
+                template = ArchiveTemplate(head, tensor, storage, archive.has_checksums)
                 self._templates[shape, dtype, length] = template
         return tensor.data(storage), template
 
@@ -169,7 +169,7 @@ class ItemReader:
         return tensor.locate(0)
 
 
-def is_in_safetensors(item: Item, box: Box, dtype: DType) -> bool:
+def _is_in_safetensors(item: Item, box: Box, dtype: DType) -> bool:
     """The metadata does not name that format. But it then gives each tensor of a file one offset, and its bare size."""
     return item.length == prod(box.lengths) * dtype.itemsize and not item.transforms
 
@@ -196,7 +196,7 @@ def _entry_start(head: bytes, name: str) -> int:
     return int(header + LOCAL_HEADER.size + name_length + extra_length)
 
 
-def _parse_head(head: bytes, item: Item, shape: Shape, dtype: DType) -> Template:
+def _parse_head(head: bytes, item: Item, shape: Shape, dtype: DType) -> ArchiveTemplate:
     memory, start = Memory(head, item.blob.name), _entry_start(head, "data.pkl")
     node, end = load_inert_at(memory, start, Storages(lambda key: item.extent))
     crc = _crc_at(memory, end)
@@ -209,4 +209,4 @@ def _parse_head(head: bytes, item: Item, shape: Shape, dtype: DType) -> Template
         raise damaged(item.blob.name, f"has an item at byte {item.offset:,} that unpacks to more than its tensor")
     head = head[: _entry_start(head, f"data/{tensor.storage.key}")]
     storage = Extent.whole(Decoded(item.extent, Zstd, tensor.storage.nbytes, skip=len(head)))
-    return Template(head, tensor, storage, crc != 0)
+    return ArchiveTemplate(head, tensor, storage, crc != 0)

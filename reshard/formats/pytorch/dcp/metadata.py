@@ -12,9 +12,9 @@ import numpy as np
 from reshard.checkpoint.dtypes import DType, dtype_named
 from reshard.checkpoint.paths import EntryPath, flat_name
 from reshard.errors import DamagedError, InvalidError, damaged, parsing
-from reshard.formats.placeholders import refuse_placeholder
+from reshard.formats.downloads import refuse_placeholder
 from reshard.formats.pytorch.dcp.metadata_pickle import load_metadata
-from reshard.formats.pytorch.dcp.metadata_places import Numbering, Places, flat
+from reshard.formats.pytorch.dcp.metadata_places import Numbering, Places, hashable
 from reshard.formats.pytorch.pickles.inert import Inert, global_name
 from reshard.formats.pytorch.saved.tensors import as_shape
 from reshard.formats.unsupported import unsupported
@@ -103,7 +103,7 @@ def _chunk_reader(corners: Numbering) -> Callable[[Any], _Chunks]:
 
     @cache
     def of_nodes(nodes: tuple[Any, ...]) -> _Chunks:
-        return of_boxes(tuple(box_of(flat(node.state["offsets"]), flat(node.state["sizes"])) for node in nodes))
+        return of_boxes(tuple(box_of(hashable(node.state["offsets"]), hashable(node.state["sizes"])) for node in nodes))
 
     def read(nodes: Any) -> _Chunks:
         if not {Inert}.issuperset(map(type, nodes)):
@@ -121,7 +121,7 @@ def _read_entries(metadata: Metadata, described: dict[str, Any], places: Places)
     @cache
     def tensor_of(entry: Inert) -> tuple[Shape, DType, _Chunks]:
         properties = entry.state["properties"].state
-        dtype = dtype_of(flat(properties[0] if isinstance(properties, tuple) else properties["dtype"]))
+        dtype = dtype_of(hashable(properties[0] if isinstance(properties, tuple) else properties["dtype"]))
         return as_shape(entry.state["size"]), dtype, chunks_of(entry.state["chunks"])
 
     names, itemsizes, columns, rows = [], [], [], 0

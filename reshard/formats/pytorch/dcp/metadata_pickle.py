@@ -16,9 +16,9 @@ from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any
 
-from reshard.formats.pytorch.dcp.metadata_places import INDEX, STORAGE_INFO, TENSOR, Places, flat
+from reshard.formats.pytorch.dcp.metadata_places import INDEX, STORAGE_INFO, TENSOR, Places, hashable
 from reshard.formats.pytorch.pickles.inert import Global, Inert
-from reshard.formats.pytorch.pickles.unpickle import Machine, load_inert
+from reshard.formats.pytorch.pickles.unpickle import InertUnpickler, load_inert
 
 _SIZE = Global("torch", "Size")
 _PLACE_WORDS = {INDEX, STORAGE_INFO, _SIZE, (), "fqn", "index", "offset", "relative_path", "length"}
@@ -61,7 +61,7 @@ class _Memo(dict[int, Any]):
         return self.runs[after - 1][slot - self.firsts[after - 1]]
 
 
-class _Skimmer(Machine):
+class _Skimmer(InertUnpickler):
     memo: _Memo
 
     def __init__(self, data: bytes) -> None:
@@ -140,7 +140,7 @@ class _Skimmer(Machine):
         counted = self.data[1] >= 4  # an older protocol gives the number of each slot that it fills
 
         def recall(opcodes: bytes) -> Any:
-            return flat(memo[int.from_bytes(opcodes[1:], "little")])
+            return hashable(memo[int.from_bytes(opcodes[1:], "little")])
 
         def name(opcodes: bytes) -> tuple[int, tuple[str, ...]]:
             """Also gives what it puts into the memo."""
@@ -154,7 +154,7 @@ class _Skimmer(Machine):
             """Also counts the place's slots: two objects, their dicts, and the parts of a new size."""
             if not opcodes or opcodes[0] in _GETS:
                 return places.corners[opcodes and recall(opcodes)], 4 * counted
-            offsets = flat(load_inert(opcodes + b"."))
+            offsets = hashable(load_inert(opcodes + b"."))
             return places.corners[offsets], 7 if offsets else 6
 
         file = cache(lambda opcodes: places.files[recall(opcodes)])

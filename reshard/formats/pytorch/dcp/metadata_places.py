@@ -18,7 +18,7 @@ INDEX, TENSOR = Global(MODULE, "MetadataIndex"), Global(MODULE, "TensorStorageMe
 STORAGE_INFO = Global("torch.distributed.checkpoint.filesystem", "_StorageInfo")
 
 
-def flat(node: Any) -> Any:
+def hashable(node: Any) -> Any:
     """``node``, fit to be a key: hashing a nested tuple can take any time."""
     if type(node) is Size and len(node) <= MAX_DIMS:
         return node
@@ -46,13 +46,13 @@ class Places:
     def add_nodes(self, storage_data: dict[Any, Any]) -> None:
         for key, info in storage_data.items():
             name, place = key.state["fqn"], info.state
-            path, transforms = flat(place["relative_path"]), place.get("transform_descriptors") or ()
+            path, transforms = hashable(place["relative_path"]), place.get("transform_descriptors") or ()
             if len(transforms) > 8 or {*map(type, (name, *transforms))} != {str}:
                 raise ValueError("a name is no text")
             offset, length = index(place["offset"]), index(place["length"])
             if (offset | length) >> 63:
                 raise ValueError("an offset or length is negative, or past 64 bits")
-            corner, transform = self.corners[flat(key.state.get("offset"))], self.transforms[tuple(transforms)]
+            corner, transform = self.corners[hashable(key.state.get("offset"))], self.transforms[tuple(transforms)]
             self.rows.extend((self.names[name], corner, self.files[path], offset, length, transform))
 
     def columns(self) -> NDArray[np.int64]:

@@ -31,7 +31,7 @@ _CALLS: dict[type, Callable[[Any], Inert]] = {
 
 
 def refuse(value: object) -> object:
-    raise InvalidError(f"A value of type {type(value).__name__} cannot be written for torch.")
+    raise InvalidError(f"A value of type {type(value).__name__} cannot be written for torch. Leave its entry out.")
 
 
 def dump_inert(value: object, translate: Translate = refuse) -> bytes:

@@ -32,7 +32,7 @@ def load_inert(data: bytes, file: str = "The file", resolve: Resolve = Persisten
     """A pickle as plain containers and inert nodes. Raises ``DamagedError`` if it is malformed."""
     with parsing(file, "a whole pickle"):
         try:
-            return Machine(data, resolve).run()
+            return InertUnpickler(data, resolve).run()
         except EOFError:
             raise damaged(file, _CUT_SHORT) from None
 
@@ -42,9 +42,9 @@ def load_inert_at(blob: Blob, start: int, resolve: Resolve = PersistentId) -> tu
     wanted = 4096
     with parsing(blob.name, "a whole pickle"):
         while wanted <= MAX_UNBOUNDED_BYTES:
-            machine = Machine(blob.read(start, min(wanted, blob.size - start)), resolve)
+            unpickler = InertUnpickler(blob.read(start, min(wanted, blob.size - start)), resolve)
             try:
-                return machine.run(), start + machine.position
+                return unpickler.run(), start + unpickler.position
             except EOFError:
                 if start + wanted >= blob.size:
                     raise damaged(blob.name, _CUT_SHORT) from None
@@ -86,7 +86,7 @@ _CONSTANTS: dict[bytes, object] = {pickle.NONE: None, pickle.NEWTRUE: True, pick
 _SIMPLE_KEYS = frozenset({str, bytes, float, bool, type(None), Inert, Global})  # hashed in one step, or only once
 
 
-class Machine:
+class InertUnpickler:
     def __init__(self, data: bytes, resolve: Resolve = PersistentId) -> None:
         self.data, self.position = data, 0
         self._resolve = resolve

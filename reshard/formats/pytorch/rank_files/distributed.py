@@ -26,7 +26,7 @@ from reshard.sharding.split_factors import readings
 _MAX_BOXES = 1 << 16  # of one tensor on one rank
 
 
-class Held(NamedTuple):
+class RankNode(NamedTuple):
     """What one rank has saved under some name."""
 
     rank: int
@@ -63,14 +63,14 @@ class _Wrapper(NamedTuple):
     state: Any
 
 
-def _wrapper(name: str, part: Held) -> _Wrapper:
+def _wrapper(name: str, part: RankNode) -> _Wrapper:
     if (found := wrapper_subclass(part.node)) is None:
         raise _disagreement(name, "its kind, shape or dtype")
     _, (kind, dtype, shape, *_), state = found
     return _Wrapper(kind, as_shape(shape), global_name(dtype), state)
 
 
-def united_tensor(name: str, parts: Sequence[Held]) -> ShardedTensor:
+def united_tensor(name: str, parts: Sequence[RankNode]) -> ShardedTensor:
     """Call it in ``parsing``. Raises ``DamagedError`` if the parts do not fit, ``InvalidError`` for an unknown kind."""
     wrappers = [_wrapper(name, part) for part in parts]
     if len({(wrapper.kind.name, wrapper.shape, wrapper.dtype) for wrapper in wrappers}) > 1:
@@ -101,7 +101,7 @@ def _dense(node: object) -> SavedTensor:
     return local
 
 
-def _listed_shards(part: Held, state: Any, dtype: DType) -> list[StoredShard]:
+def _listed_shards(part: RankNode, state: Any, dtype: DType) -> list[StoredShard]:
     """A ShardedTensor lists the box of each of its local shards."""
     shards = []
     for shard in map(fields, state[0]):
@@ -128,7 +128,7 @@ class _Cutting(NamedTuple):
 
 
 class _Local(NamedTuple):
-    part: Held
+    part: RankNode
     coordinate: Shape
     tensor: SavedTensor
 
@@ -184,7 +184,7 @@ def _specs(cutting: _Cutting, ranks: Shape | None, shape: Shape) -> list[MeshSha
 
 
 def _from_dtensors(
-    name: str, shape: Shape, dtype: DType, parts: Sequence[Held], attributes: Sequence[Mapping[str, Any]]
+    name: str, shape: Shape, dtype: DType, parts: Sequence[RankNode], attributes: Sequence[Mapping[str, Any]]
 ) -> SavedDTensor:
     cuttings, held = set(), []
     for part, own in zip(parts, attributes, strict=True):

@@ -12,7 +12,7 @@ from reshard.checkpoint.stored import ShardedTensor, StoredShard
 from reshard.checkpoint.tensor import Tensor
 from reshard.errors import DamagedError, InvalidError, damaged, parsing
 from reshard.formats.pytorch.per_rank import united_value
-from reshard.formats.pytorch.rank_files.distributed import Held, united_tensor
+from reshard.formats.pytorch.rank_files.distributed import RankNode, united_tensor
 from reshard.formats.pytorch.saved.archive import load_saved
 from reshard.formats.pytorch.saved.entries import OneRankError, entry_nodes, is_distributed
 from reshard.formats.pytorch.saved.tensors import SavedTensor, is_tensor, saved_tensor, wrapper_subclass
@@ -58,8 +58,8 @@ class RankSet:
                     del self._values[name]
                     self._values[name] = DamagedError(f"Cannot read {name!r}: {lost}", lost.file)
 
-    def _load(self, kind: str | None, files: Sequence[Blob]) -> tuple[dict[str, list[Held]], DamagedError | None]:
-        entries: dict[str, list[Held]] = {}
+    def _load(self, kind: str | None, files: Sequence[Blob]) -> tuple[dict[str, list[RankNode]], DamagedError | None]:
+        entries: dict[str, list[RankNode]] = {}
         lost = None
         for rank, blob in enumerate(files):
             try:
@@ -73,12 +73,12 @@ class RankSet:
                 path = (kind, *inner) if kind else inner
                 if self._paths.setdefault(flat_name(path), path) != path:
                     raise damaged(blob.name, f"nests the entry {flat_name(path)!r} in another way than other files do")
-                entries.setdefault(flat_name(path), []).append(Held(rank, blob.name, node))
+                entries.setdefault(flat_name(path), []).append(RankNode(rank, blob.name, node))
         if lost and not entries:
             self._values[kind or "all"] = lost
         return entries, lost
 
-    def _united(self, kind: str | None, name: str, parts: list[Held], world_size: int, placed: bool) -> Value:
+    def _united(self, kind: str | None, name: str, parts: list[RankNode], world_size: int, placed: bool) -> Value:
         try:
             if any(is_distributed(part.node) for part in parts):
                 return self._tied.setdefault(_identity(parts), united_tensor(name, parts))
@@ -96,7 +96,7 @@ class RankSet:
         return self._tied.setdefault(tuple(copies), ShardedTensor(name, copies[0].shape, copies[0].dtype, shards))
 
 
-def _identity(parts: Sequence[Held]) -> tuple[object, ...]:
+def _identity(parts: Sequence[RankNode]) -> tuple[object, ...]:
     """Equal for tied tensors: on every rank, they are the same view of the same storage under the same spec."""
     identity: list[object] = []
     for part in parts:
@@ -108,7 +108,7 @@ def _identity(parts: Sequence[Held]) -> tuple[object, ...]:
     return tuple(identity)
 
 
-def _value(parts: Sequence[Held], world_size: int) -> object:
+def _value(parts: Sequence[RankNode], world_size: int) -> object:
     """A rank that lacks the entry has None."""
     readers = {part.rank: partial(entry_value, part.node, part.file) for part in parts}
     return united_value([readers.get(rank, lambda: None) for rank in range(world_size)])
@@ -131,7 +131,7 @@ def _visibly_differ(copies: Sequence[SavedTensor]) -> bool:
 
 
 def _check_copies(
-    kind: str | None, name: str, parts: Sequence[Held], copies: Sequence[SavedTensor], placed: bool
+    kind: str | None, name: str, parts: Sequence[RankNode], copies: Sequence[SavedTensor], placed: bool
 ) -> None:
     """Plain tensors are copies, unless they are shards that record no placement."""
     alike = len({(copy.shape, copy.dtype) for copy in copies}) == 1
@@ -149,7 +149,7 @@ def _check_copies(
     )
 
 
-def read_lone_file(blob: Blob, format: str) -> Checkpoint:
+def read_only_rank(blob: Blob, format: str) -> Checkpoint:
     """A file with DTensors or ShardedTensors, which is a checkpoint only if its job had one rank."""
     ranks = RankSet()
     ranks.add(None, [blob])

@@ -16,7 +16,7 @@ from typing import Any
 from reshard.errors import DamagedError, ReshardError, damaged, parsing
 from reshard.formats.compression.decoded import Decoded
 from reshard.formats.compression.decoders import Deflate
-from reshard.formats.placeholders import refuse_placeholder
+from reshard.formats.downloads import refuse_placeholder
 from reshard.formats.pytorch.pickles.inert import Global
 from reshard.formats.pytorch.pickles.unpickle import MAX_UNBOUNDED_BYTES, load_inert, load_inert_at
 from reshard.formats.pytorch.saved.tensors import Storage

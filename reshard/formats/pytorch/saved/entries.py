@@ -58,10 +58,13 @@ def entry_nodes(
             "beyond reason. No trainer saves that: use another copy."
         )
     if isinstance(root, Mapping) and not all(type(key) in (str, int) for key in root):
-        raise ReshardError(f"{file} has keys that are neither text nor integers, and give no names. Save it with such.")
+        raise ReshardError(f"{file} has keys that are neither text nor integers. Save it again with text as its keys.")
     for path, node in flatten(root, _is_any_tensor, typed):
         if len(flat_name(path).encode()) > MAX_NAME_LENGTH:
-            raise ReshardError(f"{file} has an entry whose name is past the limit of {MAX_NAME_LENGTH} bytes.")
+            raise ReshardError(
+                f"{file} has an entry whose name, {flat_name(path)[:40]!r}..., is past the limit of {MAX_NAME_LENGTH} "
+                "bytes. Save it again with shorter keys."
+            )
         yield path, node
 
 

@@ -35,14 +35,14 @@ from reshard.formats.pytorch.saved.tensors import (
     tensor_node,
 )
 from reshard.formats.pytorch.saved.zip_layout import ZipLayout
-from reshard.storage.blob import Extent, Memory
+from reshard.storage.blob import Blob, Extent, Memory
 from reshard.text import format_size
 
 MAX_VALUE_BYTES = 1 << 30  # of the tensors inside one object entry, which is held in memory
 _MAX_EXPANSION = 16  # how much larger a value may become when each shared part is spelled out...
 _FREE_ELEMENTS = 1 << 18  # ...beyond this many elements
 _FREE_BYTES = 16 << 20  # ...or this many bytes of arrays
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, bytearray)
+PLAIN_TYPES = (type(None), bool, int, float, complex, str, bytes, bytearray)
 _MAPPINGS, _COLLECTIONS = (dict, OrderedDict, Counter), (list, tuple, set, frozenset)
 _NUMPY_CODE = re.compile(r"[biufcSU]\d{1,9}")
 _MULTIARRAY = "numpy._core.multiarray"
@@ -90,6 +90,11 @@ def entry_value(node: Any, file: str) -> object:
             return Opaque(str(unknown), saved_bytes(node, file))
 
 
+def file_value(blob: Blob) -> object:
+    """All of a torch.save file as the value of one object entry."""
+    return entry_value(load_saved(blob), blob.name)
+
+
 def opaque_node(value: Opaque) -> Any:
     """The inert graph of an opaque value, whose ``fields`` can be read."""
     return load_saved(Memory(value.archive, f"The stored {value.type_name}"))
@@ -128,7 +133,7 @@ class _Converter:
         self._stored_bytes = self._made_bytes = 0
 
     def __call__(self, item: Any) -> object:
-        if type(item) in _PLAIN:
+        if type(item) in PLAIN_TYPES:
             return item
         if isinstance(item, Size):
             return TorchValue("size", tuple(item))

@@ -24,21 +24,21 @@ _LOCAL = struct.Struct("<4s5H3I2H")
 _CENTRAL = struct.Struct("<4s6H3I5H2I")
 
 
-class Entry(NamedTuple):
+class ZipEntry(NamedTuple):
     name: bytes
     size: int
     offset: int  # of its header
     header: bytes
 
     @staticmethod
-    def at(offset: int, name: str, size: int) -> Entry:
+    def at(offset: int, name: str, size: int) -> ZipEntry:
         path = f"archive/{name}".encode()
         extra = struct.pack("<2H2Q", 1, 16, 0, 0) if size >= ZIP64_FROM else b""
         unknown = _IN_ZIP64 if extra else 0
         padding = -(offset + _LOCAL.size + len(path) + len(extra) + 4) % ALIGNMENT
         extra += b"FB" + struct.pack("<H", padding) + b"Z" * padding
         fixed = _LOCAL.pack(b"PK\x03\x04", _VERSION, _FLAGS, 0, 0, _DATE, 0, unknown, unknown, len(path), len(extra))
-        return Entry(path, size, offset, fixed + path + extra)
+        return ZipEntry(path, size, offset, fixed + path + extra)
 
     @property
     def start(self) -> int:
@@ -68,14 +68,14 @@ class ZipLayout:
         self.head, self._head_records = b"", b""  # the entries that are known already
         known = {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n"}
         for name, data in known.items():
-            entry, crc = Entry.at(len(self.head), name, len(data)), crc32(data)
+            entry, crc = ZipEntry.at(len(self.head), name, len(data)), crc32(data)
             self.head += entry.header + data + entry.descriptor(crc)
             self._head_records += entry.record(crc)
 
-        self.storages: list[Entry] = []
+        self.storages: list[ZipEntry] = []
         self.directory_offset = len(self.head)
         for number, size in enumerate(storage_sizes):
-            self.storages.append(Entry.at(self.directory_offset, f"data/{number}", size))
+            self.storages.append(ZipEntry.at(self.directory_offset, f"data/{number}", size))
             self.directory_offset = self.storages[-1].end
         directory_size = len(self._head_records) + sum(len(entry.record(0)) for entry in self.storages)
         self._end = _end_records(len(known) + len(self.storages), self.directory_offset, directory_size)
