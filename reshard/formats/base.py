@@ -21,7 +21,7 @@ class Source:
     folder: Folder
     file: str | None = None
     fill_missing_chunks: bool = False  # the user vouches that a foreign zarr array left out chunks of its fill value
-    around: tuple[Folder, ...] = ()  # that were passed on the way from the path that the user gave, the outermost first
+    around: tuple[Folder, ...] = ()  # the folders from the path that the user gave down to this one, if they differ
 
     @property
     def files(self) -> Collection[str]:
@@ -34,27 +34,33 @@ class Source:
 
 @dataclass(frozen=True)
 class WriteOptions:
+    """None stands for an option that was not given."""
+
     packed: bool | None = None
-    max_shard_size: int | None = None
+    max_shard_size: int | None = None  # in bytes
     checkpoint_id: str | None = None  # given where several processes plan one target, each from its own memory
-    mesh: Mesh | None = None  # if one was given
+    mesh: Mesh | None = None
 
 
 @dataclass(frozen=True)
 class Format:
-    name: str
+    """Only the first three are needed. Patterns are regular expressions, and a folder's name ends in a slash."""
+
+    name: str  # for --from and --to
     detect: Callable[[Source], bool]  # by names and magic numbers: a damaged checkpoint is still recognised
     read: Callable[[Source], Checkpoint]  # metadata only
     write: Callable[[Checkpoint, WriteOptions], Sink] | None = None  # stores each tensor cut by its own spec
-    suffixes: tuple[str, ...] = ()  # of a target's name, that stand for this format
-    sharded: bool = False  # whether a target has shards, and so takes a mesh
+
+    suffixes: tuple[str, ...] = ()  # a target whose name ends so needs no --to
+    one_file: bool = False  # a target is one file, whose key is ""
+    sharded: bool = False  # a target has shards, and so takes a mesh
     own_cuts: bool = False  # its consumer dictates how each tensor is cut, so it needs a mesh and takes no layout
-    one_file: bool = False
-    own_files: str | None = None  # if it can name all that lies at the top of its folder: a pattern, as for ``reads``
-    last_files: tuple[LastFile, ...] = ()  # beyond those without which ``read`` refuses
-    reads: str | None = None  # if ``own_files`` will not do: a pattern for the files, and the "folders/", that it reads
-    on_request: bool = False  # what it reads opens as another format, unless ``--from`` or the target asks for this one
     on_mesh: Format | None = None  # takes its place for a target with a mesh
+
+    own_files: str | None = None  # a pattern for all at the top of its folder: --overwrite deletes nothing else
+    reads: str | None = None  # a pattern for what ``read`` takes, by default ``own_files``: the rest is "left out"
+    last_files: tuple[LastFile, ...] = ()  # that a writer saves last, and ``read`` can do without
+    on_request: bool = False  # its checkpoints open as another format, unless --from or the target asks for this one
 
 
 def warn_of_dropped_objects(checkpoint: Checkpoint, format_name: str) -> None:

@@ -2,42 +2,41 @@
 
 from collections.abc import Iterator
 from functools import cache
+from importlib import import_module
 
 from reshard.errors import ReshardError
-from reshard.formats import bundles, lightning, safetensors
 from reshard.formats.base import Format
-from reshard.formats.deepspeed import format as deepspeed
-from reshard.formats.foreign_zarr import format as foreign_zarr
-from reshard.formats.megatron import format as megatron
-from reshard.formats.native import format as native
-from reshard.formats.orbax import format as orbax
-from reshard.formats.pytorch import accelerate, save_file
-from reshard.formats.pytorch.dcp import format as dcp
-from reshard.formats.pytorch.dcp import hf_shards
-from reshard.formats.pytorch.rank_files import format as rank_files
-from reshard.formats.ranks import format as ranks
-from reshard.formats.trainer import format as trainer
-from reshard.formats.vllm import format as vllm
 
-FORMATS: tuple[Format, ...] = (
-    native.FORMAT,
-    ranks.FORMAT,
-    deepspeed.FORMAT,
-    megatron.FORMAT,
-    orbax.FORMAT,
-    foreign_zarr.FORMAT,
-    accelerate.FORMAT,
-    dcp.FORMAT,
-    rank_files.FORMAT,
-    hf_shards.FORMAT,
-    vllm.FORMAT,
-    bundles.HF,
-    safetensors.FORMAT,
-    save_file.FORMAT,
-    *trainer.FORMATS,
-    lightning.FORMAT,
-    bundles.FORMAT,
+_BUILT_IN = (  # each is a module of this folder, and the name of a Format in it
+    "native.format:FORMAT",
+    "ranks.format:FORMAT",
+    "deepspeed.format:FORMAT",
+    "megatron.format:FORMAT",
+    "orbax.format:FORMAT",
+    "foreign_zarr.format:FORMAT",
+    "pytorch.accelerate:FORMAT",
+    "pytorch.dcp.format:FORMAT",
+    "pytorch.rank_files.format:FORMAT",
+    "pytorch.dcp.hf_shards:FORMAT",
+    "vllm.format:FORMAT",
+    "bundles:HF",
+    "safetensors:FORMAT",
+    "pytorch.save_file:FORMAT",
+    "trainer.format:PLAIN",
+    "trainer.format:FSDP",
+    "trainer.format:DEEPSPEED",
+    "lightning:FORMAT",
+    "bundles:FORMAT",
 )
+
+
+def _load(line: str) -> Format:
+    module, name = line.split(":")
+    format: Format = getattr(import_module(f"reshard.formats.{module}"), name)
+    return format
+
+
+FORMATS = tuple(map(_load, _BUILT_IN))
 TARGETS = {format.name: format for format in FORMATS if format.write}
 
 
@@ -74,7 +73,8 @@ def targets() -> Iterator[Format]:
 def target_format(to: str | None, target_name: str, default: str | None = None) -> Format:
     """The format that ``--to`` names or, without it, the one that the target's name implies."""
     for format in targets():
-        if target_name.lower().endswith(format.suffixes) if to is None else format.name == to.strip().lower():
+        fits = target_name.lower().endswith(format.suffixes) if to is None else format.name == to.strip().lower()
+        if fits:
             return format
     if to is None and default:
         return TARGETS[default]

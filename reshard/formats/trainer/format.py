@@ -36,6 +36,8 @@ def _format(name: str, strategy: Strategy) -> Format:
     return Format(name, _detect, _read, partial(_write, strategy), sharded=True, own_files=own, on_request=True)
 
 
-FORMATS = (_format("trainer", "plain"), _format("trainer-fsdp", "FSDP"), _format("trainer-deepspeed", "DeepSpeed"))
+PLAIN = _format("trainer", "plain")
+FSDP = _format("trainer-fsdp", "FSDP")
+DEEPSPEED = _format("trainer-deepspeed", "DeepSpeed")
 # For a job with an optimizer: the steps that would otherwise open as only a part of what they hold.
-TO_RESUME = replace(FORMATS[0], detect=_is_read_in_part)
+TO_RESUME = replace(PLAIN, detect=_is_read_in_part)
