@@ -11,7 +11,6 @@ from reshard.checkpoint.tensor import Tensor
 from reshard.errors import InvalidError, ReshardError
 from reshard.formats.megatron.names import (
     EXPERT_NUMBER,
-    EXTRA_STATE,
     FUSED_NORMS,
     LAYER_NUMBER,
     LAYERS,
@@ -20,6 +19,7 @@ from reshard.formats.megatron.names import (
     sharded_object_name,
     stacked_dims,
 )
+from reshard.models.names import EXTRA_STATE
 from reshard.sharding.box import Box, Shape
 from reshard.sharding.metadata import ShardMetadata
 from reshard.sharding.specs import ListedShards

@@ -21,17 +21,11 @@ from reshard.formats.megatron.args import ARGS, args_fields
 from reshard.formats.megatron.common import node_entries, with_objects
 from reshard.formats.megatron.files import LEGACY_FILE, RANK_FOLDER
 from reshard.formats.megatron.legacy_cuts import RankTensor, whole_tensor
-from reshard.formats.megatron.names import (
-    EMBEDDING,
-    EXPERT_NUMBER,
-    EXTRA_STATE,
-    LAYER_NUMBER,
-    OUTPUT_LAYER,
-    sharded_object_name,
-)
+from reshard.formats.megatron.names import EXPERT_NUMBER, LAYER_NUMBER, OUTPUT_LAYER, sharded_object_name
 from reshard.formats.pytorch.saved.archive import load_saved
 from reshard.formats.pytorch.saved.tensors import lazy_tensor
 from reshard.formats.pytorch.saved.values import entry_value
+from reshard.models.names import EXTRA_STATE, MEGATRON_EMBEDDING
 from reshard.storage.folder import Folder
 from reshard.text import some
 
@@ -174,7 +168,7 @@ def _model_entries(
                 tensor = None if EXTRA_STATE in name else lazy_tensor(node, name)
                 if tensor is not None:
                     # The last stage's tied output layer is a copy of the embedding.
-                    name = EMBEDDING if tied and name == OUTPUT_LAYER else name
+                    name = MEGATRON_EMBEDDING if tied and name == OUTPUT_LAYER else name
                     parts[name].append(RankTensor(tensor, file.place.tensor, rank, file.name))
                 elif node is not None or EXTRA_STATE in name:
                     objects.setdefault(name, cache(partial(entry_value, node, file.name)))

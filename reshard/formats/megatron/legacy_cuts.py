@@ -8,8 +8,9 @@ from typing import NamedTuple
 from reshard.checkpoint.stored import ShardedTensor, StoredShard
 from reshard.checkpoint.tensor import Tensor, crop
 from reshard.errors import DamagedError
-from reshard.formats.megatron.names import EMBEDDING, OUTPUT_LAYER
+from reshard.formats.megatron.names import OUTPUT_LAYER
 from reshard.formats.unsupported import UnsupportedError
+from reshard.models.names import MEGATRON_EMBEDDING
 from reshard.sharding.box import replaced
 
 # The first that matches the end of a name gives the dim that is cut, or None for a copy on each rank.
@@ -49,7 +50,11 @@ def whole_tensor(name: str, tensors: Mapping[str, Sequence[RankTensor]], ranks: 
         )
 
     dim = _cut_dim(name, local) if ranks > 1 else None
-    if dim is not None and name == OUTPUT_LAYER and tensors.get(EMBEDDING, parts)[0].tensor.shape != local.shape:
+    if (
+        dim is not None
+        and name == OUTPUT_LAYER
+        and tensors.get(MEGATRON_EMBEDDING, parts)[0].tensor.shape != local.shape
+    ):
         raise _unknown_cut(name)  # a reward model's head has this name too, and each rank has all of it
     sections = 2 if dim is not None and _is_gated(name, tensors) else 1
     shards = []

@@ -13,11 +13,11 @@ dims instead, and call the norms as Transformer Engine's fused layers do::
 import re
 from collections.abc import Iterable, Sequence
 
-EMBEDDING = "embedding.word_embeddings.weight"
+from reshard.models.names import MEGATRON_EMBEDDING
+
 OUTPUT_LAYER = "output_layer.weight"
 LAYERS = "decoder.layers."
 EXPERTS = "mlp.experts.experts."
-EXTRA_STATE = "_extra_state"
 
 LAYER_NUMBER = re.compile(r"(?<=decoder\.layers\.)\d+(?=\.)")
 _STACKED_LAYERS = re.compile(r"decoder\.(?:layers|deepstack_merger_list)\.(?!\d+\.)")
@@ -51,4 +51,4 @@ def stacked_dims(key: str) -> int:
 
 def is_megatron_model(names: Iterable[str]) -> bool:
     inner = (name.removeprefix("language_model.") for name in names)
-    return any(name == EMBEDDING or (name.startswith(LAYERS) and ".linear_" in name) for name in inner)
+    return any(name == MEGATRON_EMBEDDING or (name.startswith(LAYERS) and ".linear_" in name) for name in inner)

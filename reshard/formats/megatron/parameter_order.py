@@ -7,7 +7,8 @@ from functools import cache
 from itertools import product
 from typing import NamedTuple
 
-from reshard.formats.megatron.names import EMBEDDING, EXPERTS, LAYER_NUMBER, LAYERS, OUTPUT_LAYER
+from reshard.formats.megatron.names import EXPERTS, LAYER_NUMBER, LAYERS, OUTPUT_LAYER
+from reshard.models.names import MEGATRON_EMBEDDING
 from reshard.sharding.box import Shape
 
 
@@ -15,7 +16,7 @@ def _parameters(*modules: str) -> list[str]:
     return [f"{module}{name}" for module in modules for name in ("weight", "bias")]
 
 
-_BEFORE = [EMBEDDING, "embedding.position_embeddings.weight"]
+_BEFORE = [MEGATRON_EMBEDDING, "embedding.position_embeddings.weight"]
 _AFTER = [*_parameters("decoder.final_layernorm."), OUTPUT_LAYER]
 _INPUT_NORM = _parameters("self_attention.linear_qkv.layer_norm_")
 _EXPERT = _parameters(f"{EXPERTS}linear_fc1.", f"{EXPERTS}linear_fc2.")
@@ -65,7 +66,7 @@ class Model:
         if last:
             if not first and OUTPUT_LAYER not in self.shapes:
                 # A tied output layer is a copy of the embedding, which the two stages keep equal.
-                yield Parameter(EMBEDDING)
+                yield Parameter(MEGATRON_EMBEDDING)
             yield from (Parameter(key) for key in reversed(_AFTER) if key in self.shapes)
         for layer in reversed(layers):
             yield from reversed(list(_layer(self.layers[layer], spec, experts)))

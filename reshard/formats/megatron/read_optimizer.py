@@ -15,8 +15,9 @@ from reshard.errors import DamagedError, damaged, parsing, warn
 from reshard.formats.megatron.args import read_args
 from reshard.formats.megatron.buckets import BUCKET, UnnamedError, name_buckets, rounds_to
 from reshard.formats.megatron.common import with_objects, without
-from reshard.formats.megatron.names import EMBEDDING, EXPERTS, OUTPUT_LAYER, PER_RANK, STATE, state_name
+from reshard.formats.megatron.names import EXPERTS, OUTPUT_LAYER, PER_RANK, STATE, state_name
 from reshard.formats.unsupported import UnsupportedError
+from reshard.models.names import MEGATRON_EMBEDDING
 from reshard.sharding.box import Box, Shape
 from reshard.sharding.tiling import Grid
 from reshard.transforms.reshape import reshape
@@ -126,7 +127,9 @@ def _refuse_rearranged_experts(checkpoint: Checkpoint, *, flattened: bool) -> Ch
 
 def _warn_of_shifted_embedding(checkpoint: Checkpoint) -> None:
     """Megatron-Core 0.16 can save a tied embedding's state from the wrong place in its buffer."""
-    weight, master = (checkpoint.tensors.get(name) for name in (EMBEDDING, state_name("param", EMBEDDING)))
+    weight, master = (
+        checkpoint.tensors.get(name) for name in (MEGATRON_EMBEDDING, state_name("param", MEGATRON_EMBEDDING))
+    )
     if weight is None or master is None or OUTPUT_LAYER in checkpoint.tensors or master.dtype.name != "float32":
         return
     try:
@@ -135,7 +138,7 @@ def _warn_of_shifted_embedding(checkpoint: Checkpoint) -> None:
     except DamagedError:
         return  # it is reported when the tensor is read
     warn(
-        f"The master weights of {EMBEDDING} in {checkpoint.location} do not round to the model's. Megatron-Core 0.16 "
-        "saves them and their moments wrongly for some tied embeddings under pipeline parallelism. The model is "
-        "unharmed: to take it alone, add --exclude 'optimizer.*'."
+        f"The master weights of {MEGATRON_EMBEDDING} in {checkpoint.location} do not round to the model's. "
+        "Megatron-Core 0.16 saves them and their moments wrongly for some tied embeddings under pipeline parallelism. "
+        "The model is unharmed: to take it alone, add --exclude 'optimizer.*'."
     )

@@ -19,12 +19,13 @@ from reshard.formats.megatron.args import ARGS, namespace, read_args
 from reshard.formats.megatron.common import with_objects, without
 from reshard.formats.megatron.files import BACKEND_FILE, COMMON_FILE
 from reshard.formats.megatron.keys import cut_by_layer, with_distributed_keys
-from reshard.formats.megatron.names import EMBEDDING, EXTRA_STATE, SHARDED_OBJECT, is_megatron_model
+from reshard.formats.megatron.names import SHARDED_OBJECT, is_megatron_model
 from reshard.formats.megatron.write_optimizer import from_torch_optimizer, in_reshardable_layout
 from reshard.formats.pytorch.dcp.write import write_entries
 from reshard.formats.pytorch.for_torch import values_for_all_ranks
 from reshard.formats.pytorch.saved.entries import nested
 from reshard.formats.pytorch.saved.values import saved_bytes
+from reshard.models.names import EXTRA_STATE, MEGATRON_EMBEDDING
 from reshard.sharding.mesh_spec import MeshShardingSpec
 from reshard.text import some
 
@@ -40,7 +41,7 @@ def write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
     else:
         warn(
             f"The tensors keep their names ({some(checkpoint.tensors, 2)}), but a Megatron GPTModel asks for others, "
-            f"such as {EMBEDDING}. To give it those, use --recipe hf-to-megatron, --strip-prefix or --rename."
+            f"such as {MEGATRON_EMBEDDING}. To give it those, use --recipe hf-to-megatron, --strip-prefix or --rename."
         )
         tensors, (sharded, common) = dict(checkpoint.tensors), _split_objects(checkpoint, extra_states=False)
 
