@@ -67,6 +67,7 @@ SETTINGS = {family: {} for family in families()} | {
     "kimi_k2": _DEEPSEEK | {"n_group": 1, "topk_group": 1},
     "glm4_moe_lite": _DEEPSEEK,
     "glm4_moe": _DEEPSEEK_MOE | {"attention_bias": True, "use_qk_norm": True},
+    "solar_open": _DEEPSEEK_MOE | {"attention_bias": True, "first_k_dense_replace": 0},
     "qwen2": {"tie_word_embeddings": True},
     "qwen2_moe": _QWEN_SHARED,
     "qwen3_moe": _QWEN_MOE | {"mlp_only_layers": [1], "norm_topk_prob": True},

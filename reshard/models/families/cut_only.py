@@ -94,7 +94,7 @@ _MODEL_TYPES = {
     "qwen2_vl qwen2_vl_text qwen3_vl_text seed_oss stablelm vaultgemma": _GATED,
     "olmo3": replace(_GATED, attention=replace(_ATTENTION, norm_over="all heads")),
     "glm4v_text": replace(GLM4, attention=_ATTENTION, defaults={}),
-    "dots1 glm4v_moe_text solar_open": replace(GLM4_MOE, attention=_ATTENTION, defaults={}),
+    "dots1 glm4v_moe_text": replace(GLM4_MOE, attention=_ATTENTION, defaults={}),
     "qwen3_vl_moe_text": QWEN3_MOE,
 }
 CUT_ONLY = {name: family.like(name) for names, family in _MODEL_TYPES.items() for name in names.split()}

@@ -113,3 +113,12 @@ GLM4 = GLM.like(
     norms=Norms(after_attention="post_self_attn_layernorm", after_mlp="post_mlp_layernorm"),
     megatron=_GLM.plus(OUTPUT_NORMS),
 )
+SOLAR_OPEN = GLM4_MOE.like(
+    "solar_open",
+    "SolarOpenForCausalLM",
+    attention=GroupedAttention(qkv_bias="attention_bias"),
+    mlp=_BALANCED_EXPERTS,
+    extras=(),
+    defaults={"head_dim": 128, "rope_theta": 1e6, "partial_rotary_factor": 1.0},
+    megatron=Dialect((_QKV_BIAS, _EXPERT_KEYS, _SIGMOID_ROUTER), rope=PARTIAL_ROPE),
+)
