@@ -174,9 +174,10 @@ def apply_precision(checkpoint: Checkpoint, reading: ReadOptions) -> Checkpoint:
     if (dtype := reading.get("dtype")) is not None:
         checkpoint = cast_floats(checkpoint, parse_float_dtype(dtype), patterns(reading.get("keep_dtype")))
     if (scheme := reading.get("quantize")) is not None:
+        from reshard.models.families.registry import stores_experts_apart
         from reshard.transforms.quantization.quantize import quantize
 
-        checkpoint = quantize(checkpoint, scheme, patterns(reading.get("keep_dtype")))
+        checkpoint = quantize(checkpoint, scheme, patterns(reading.get("keep_dtype")), stores_experts_apart)
     return checkpoint
 
 

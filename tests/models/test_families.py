@@ -16,6 +16,8 @@ from reshard.models.naming import stored_tensors
 from tests.support.families import SETTINGS, TEXT, save_tiny, tiny_config
 from tests.support.manual import blocks
 from tests.support.models import assert_close, logits_of, megatron_logits
+from tests.support.sharding import save_model
+from tests.support.tensors import assert_same_tensors
 
 VARIANTS = [
     ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
@@ -52,6 +54,17 @@ def test_defaults_are_those_of_transformers(family):
     known, defaults = config | rope.get("full_attention", rope), dict(families()[family].defaults)
     assert defaults.pop("rope_parameters", {}).items() <= rope.items()
     assert {key: known.get(key, value) for key, value in defaults.items()} == defaults
+
+
+@pytest.mark.filterwarnings("ignore::reshard.ReshardWarning")
+@pytest.mark.parametrize("family", list(filter(stores_experts_apart, SETTINGS)))
+def test_experts_in_memory_are_quantised_as_those_on_disk(family, tmp_path):
+    model = save_tiny(family, tmp_path / "disk")
+    config = json.loads((tmp_path / "disk/config.json").read_text())
+    save_model(tmp_path / "memory", model.state_dict(), config)
+    options = {"include": "*.2.mlp.experts.*", "quantize": "fp8-channel"}
+    found, expected = (reshard.open(tmp_path / form, **options) for form in ("memory", "disk"))
+    assert_same_tensors(found, {name: tensor[...] for name, tensor in expected.items()})
 
 
 def assert_means_what_transformers_takes(config, family):

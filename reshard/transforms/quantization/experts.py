@@ -15,13 +15,8 @@ from reshard.transforms.views import concat, narrow, permute
 STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _FIRST_OF_A_STACK = re.compile(r"(.*\.experts\.)0\.down_proj\.weight")
 
-# The models whose stacks are known to hold the gate and then the up projection. Others may interleave them.
-# vLLM takes the experts of them all one by one, and transformers those of the first kind.
-EITHER_WAY = (
-    *("qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen3_5_moe_text", "olmoe"),
-    *("deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "glm4_moe", "glm4_moe_lite"),
-    "",  # without a config, the names are all that there is to go by
-)
+# These stacks hold the gate and then the up projection, as do those of a family that stores its experts apart. Others
+# may interleave them. vLLM takes the experts of them all one by one.
 LLAMA4 = ("llama4", "llama4_text")  # one by one under compressed-tensors, and otherwise stacked and transposed
 ONLY_STACKED = ("qwen3_vl_moe", "gemma4", "gemma4_text")
 

@@ -1,6 +1,6 @@
 """``--quantize``: a model's projections and experts as codes and scales, chosen from the weights alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.tensor import Tensor
@@ -10,7 +10,7 @@ from reshard.transforms.moves import Move, apply_moves
 from reshard.transforms.padding import unpadded
 from reshard.transforms.quantization.claims import is_quantized
 from reshard.transforms.quantization.coded import coded_weights_of
-from reshard.transforms.quantization.experts import EITHER_WAY, LLAMA4, ONLY_STACKED, is_stack, model_type, unstacking
+from reshard.transforms.quantization.experts import LLAMA4, ONLY_STACKED, is_stack, model_type, unstacking
 from reshard.transforms.quantization.loaders import limits_of_loaders
 from reshard.transforms.quantization.projections import (
     Kept,
@@ -27,7 +27,10 @@ from reshard.transforms.quantization.settings import KEY, without_settings
 from reshard.transforms.select import matching
 
 
-def quantize(checkpoint: Checkpoint, scheme: str, keep: Sequence[str] = ()) -> Checkpoint:
+def quantize(
+    checkpoint: Checkpoint, scheme: str, keep: Sequence[str], stores_experts_apart: Callable[[str], bool]
+) -> Checkpoint:
+    """``stores_experts_apart`` tells that of a ``model_type``."""
     quantizer, family = _quantizer_named(scheme), model_type(checkpoint)
     if coded_weights_of(checkpoint.tensors) or is_quantized(checkpoint):
         raise ReshardError(f"{checkpoint.location} is quantised already. To change its scheme, add --dequantize.")
@@ -39,7 +42,7 @@ def quantize(checkpoint: Checkpoint, scheme: str, keep: Sequence[str] = ()) -> C
             )
         quantizer, chosen = GPT_OSS_MXFP4, [name for name in _stacks(checkpoint) if name not in kept]
     else:
-        checkpoint, kept = _with_experts_apart(checkpoint, quantizer, kept)
+        checkpoint, kept = _with_experts_apart(checkpoint, quantizer, kept, stores_experts_apart)
         chosen = _projections(checkpoint, kept, with_stacks=quantizer.takes_stacks)
 
     staying = _weights(checkpoint)
@@ -94,10 +97,13 @@ def _stacks(checkpoint: Checkpoint) -> list[str]:
     return [name for name, tensor in _weights(checkpoint).items() if is_stack(name, tensor)]
 
 
-def _with_experts_apart(checkpoint: Checkpoint, quantizer: Quantizer, kept: set[str]) -> tuple[Checkpoint, set[str]]:
+def _with_experts_apart(
+    checkpoint: Checkpoint, quantizer: Quantizer, kept: set[str], stores_experts_apart: Callable[[str], bool]
+) -> tuple[Checkpoint, set[str]]:
     """With the new names of what is kept."""
     family, stacks = model_type(checkpoint), _stacks(checkpoint)
-    if family not in (*EITHER_WAY, *LLAMA4, *(() if quantizer.takes_stacks else ONLY_STACKED)):
+    known = ("", *LLAMA4, *(() if quantizer.takes_stacks else ONLY_STACKED))  # with no config, the names must do
+    if not stacks or not (family in known or stores_experts_apart(family)):
         return checkpoint, kept
     also_kept = family in LLAMA4 and not quantizer.takes_stacks  # compressed-tensors takes all its experts apart
     modules = {experts_of(name) for name in stacks if also_kept or name not in kept}
