@@ -77,4 +77,6 @@ if __name__ == "__main__":
         check(arguments.checkpoint, arguments.base_model)
     else:
         with tempfile.TemporaryDirectory() as folder:
-            torch.multiprocessing.spawn(train, (folder, arguments.checkpoint, arguments.base_model), RANKS)
+            paths = folder, arguments.checkpoint, arguments.base_model
+            # Spawned ranks would each import torch and transformers again, which takes longer than the training.
+            torch.multiprocessing.start_processes(train, paths, RANKS, start_method="fork")
