@@ -1,9 +1,8 @@
-"""The manual's examples run as they are printed, its links lead somewhere, and its generated pages are current.
+"""The manual's examples run as they are printed.
 
-Examples that need a part's own fixtures run with the tests of that part. The last tests here see that none is left out.
+Those that need a part's own fixtures run with the tests of that part. test_manual_pages.py sees that none is left out.
 """
 
-import ast
 import json
 import os
 import re
@@ -11,6 +10,9 @@ import runpy
 import shutil
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import version
+from pathlib import Path
 
 import obstore
 import pytest
@@ -18,6 +20,7 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 import zarr
+from packaging.requirements import Requirement
 from safetensors.torch import load, load_file, save_file
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -25,16 +28,15 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import reshard
 from reshard.cli.app import app
-from reshard.formats.registry import TARGETS
 from tests.formats.runs.trainer_job import build, trainer_for
+from tests.formats.vllm.test_real_vllm import vllm_python
 from tests.support import s3
 from tests.support.corpus import checkpoint_of, expected_tensors
-from tests.support.manual import ROOT, all_blocks, blocks, commands_in, follow, succeed
+from tests.support.manual import ROOT, blocks, command, commands_in, follow, succeed
 from tests.support.ranks import run_ranks
 from tests.support.sharding import documented_layout
 from tests.support.tensors import assert_same_tensors
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
 pytestmark = pytest.mark.filterwarnings("ignore::reshard.ReshardWarning")
 
@@ -55,9 +57,6 @@ def in_demo(demo_folder, tmp_path, monkeypatch):
 
 
 def test_the_readme(in_demo, cli):
-    [(_, setting_up)] = blocks("README.md", "sh")
-    assert commands_in(setting_up) == [["scripts/demo"], ["scripts/test"]]  # the fixture, and what runs this test
-
     trainer_for(build(), "out", max_steps=2).train()
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained("base_model"))
     optimizer = torch.optim.AdamW(model.parameters())
@@ -82,12 +81,12 @@ def test_the_examples_run_on_the_demos_files(examples, in_demo, cli):
     follow(cli, examples)
 
 
-@pytest.mark.parametrize("commands", [[""], list(app.commands)], ids=["top", "commands"])
-def test_the_examples_in_the_help(commands, in_demo, cli):
+@pytest.mark.parametrize("names", [[""], list(app.commands)], ids=["top", "commands"])
+def test_the_examples_in_the_help(names, in_demo, cli):
     for step in (800, 900, 1000):
         shutil.copytree("step_20", f"run/step_{step}")
-    for command in commands:
-        examples = re.findall(r"^ +(reshard .*)", cli(*command.split(), "--help").out, re.MULTILINE)
+    for name in names:
+        examples = re.findall(r"^ +(reshard .*)", cli(*name.split(), "--help").out, re.MULTILINE)
         assert examples
         follow(cli, [("sh", example) for example in examples])
 
@@ -104,13 +103,15 @@ def test_the_json_of_inspect_has_the_keys_that_the_manual_shows(cli):
 @pytest.mark.parametrize(
     ("examples", "folders"),
     [
-        (
+        pytest.param(
             blocks("docs/reference/formats/pytorch.md", "sh"),
             {"step_1000": "dcp-fsdp2", "global_step_50/actor": "ranks-fsdp2"},
         ),
-        (blocks("docs/reference/formats/deepspeed.md", "sh"), {"run": "deepspeed-zero2-bf16"}),
-        (blocks("docs/reference/formats/megatron.md", "sh"), {"run/iter_0001000": "megatron-torch-dist-optim"}),
-        (blocks("docs/reference/formats/orbax.md", "sh"), {"run": "orbax-manager"}),
+        pytest.param(blocks("docs/reference/formats/deepspeed.md", "sh"), {"run": "deepspeed-zero2-bf16"}),
+        pytest.param(
+            blocks("docs/reference/formats/megatron.md", "sh"), {"run/iter_0001000": "megatron-torch-dist-optim"}
+        ),
+        pytest.param(blocks("docs/reference/formats/orbax.md", "sh"), {"run": "orbax-manager"}),
     ],
     ids=["pytorch", "deepspeed", "megatron", "orbax"],
 )
@@ -155,8 +156,8 @@ def test_the_page_on_layouts(cli, tmp_path, monkeypatch):
     for name in ("my.toml", "meta.toml"):
         documented_layout(name, tmp_path)
 
-    examples = blocks("docs/reference/layouts.md", "sh", "python")
-    names = follow(cli, examples, safetensors=safetensors, rank=1, world_size=8)
+    given = {"safetensors": safetensors, "rank": 1, "world_size": 8}
+    names = follow(cli, blocks("docs/reference/layouts.md", "sh", "python"), **given)
     assert torch.equal(names["state"]["a.o_proj.weight"], model["a.o_proj.weight"][:4, 128:256])
     assert_same_tensors(load_file("llama.safetensors"), whole | norms)
 
@@ -166,20 +167,25 @@ def small_model(seed):
     return nn.Sequential(nn.Linear(8, 7), nn.Linear(7, 5))
 
 
-def follow_the_training_guide(folder, seed, steps, how_many):
-    """Returns the weights after each example."""
+def follow_the_training_guide(folder, seed, steps):
+    """Yields the weights after each example."""
     os.chdir(folder)
     model = fully_shard(small_model(seed))
     optimizer = torch.optim.AdamW(model.parameters())
     names = {"torch": torch, "dcp": dcp, "reshard": reshard, "model": model, "optimizer": optimizer, "steps": steps}
     names |= {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 10), "state_dict": model.state_dict()}
     names |= {"loader": torch.amp.GradScaler("cpu")}  # any object with a state_dict will do
-    weights = []
-    examples = blocks("docs/guides/training.md", "python") + blocks("docs/reference/training.md", "python")
-    for _, text in examples[:how_many]:
+    for _, text in blocks("docs/guides/training.md", "python") + blocks("docs/reference/training.md", "python"):
         exec(text, names)
-        weights.append({name: tensor.full_tensor() for name, tensor in model.state_dict().items()})
-    return weights
+        yield {name: tensor.full_tensor() for name, tensor in model.state_dict().items()}
+
+
+def start_the_run(folder):
+    next(follow_the_training_guide(folder, 1, 2000))
+
+
+def resume_the_run(folder):
+    return list(follow_the_training_guide(folder, 2, 4000))
 
 
 def test_the_training_guide_on_two_ranks_and_then_three(tmp_path):
@@ -188,8 +194,8 @@ def test_the_training_guide_on_two_ranks_and_then_three(tmp_path):
     (tmp_path / "base_model/config.json").write_text("{}")
     save_file(base, tmp_path / "base_model/model.safetensors")
 
-    run_ranks(2, follow_the_training_guide, tmp_path, 1, 2000, 1)
-    [(resumed, loaded, *_), *_] = run_ranks(3, follow_the_training_guide, tmp_path, 2, 4000, None)
+    run_ranks(2, start_the_run, tmp_path)
+    [(resumed, loaded, *_), *_] = run_ranks(3, resume_the_run, tmp_path)
     assert_same_tensors(resumed, trained)
     assert_same_tensors(loaded, base)
     assert sorted(os.listdir(tmp_path / "runs/a")) == ["step_2000", "step_3000", "step_4000"]
@@ -199,23 +205,17 @@ def test_the_training_guide_on_two_ranks_and_then_three(tmp_path):
         )
 
 
-def cluster_command(word):
-    commands = [command for _, text in blocks("docs/guides/clusters.md", "sh") for command in commands_in(text)]
-    [command] = [command for command in commands if any(each.startswith(word) for each in command)]
-    return command
-
-
 def test_the_cluster_guide_with_its_launchers(tmp_path):
     """Two workers on this machine stand in for eight nodes. srun is not here, but is to start the same command."""
     weight = torch.arange(128 * 64.0).reshape(128, 64)
     dcp.save({"a.o_proj.weight": weight}, checkpoint_id=tmp_path / "step_1000", no_dist=True)
-    command = " ".join(cluster_command("torchrun")[1:])
-    assert cluster_command("srun")[3:] == command.partition(" -m ")[2].split()
+    line = " ".join(command("docs/guides/clusters.md", "torchrun")[1:])
+    assert command("docs/guides/clusters.md", "srun")[3:] == line.partition(" -m ")[2].split()
 
-    command = command.replace("--nnodes 8", f"--nproc-per-node 2 --local-addr {s3.HOST}")
-    command, endpoints = re.subn(r"(?<=--rdzv-endpoint )\S+", f"{s3.HOST}:0", command)
+    line = line.replace("--nnodes 8", f"--nproc-per-node 2 --local-addr {s3.HOST}")
+    line, endpoints = re.subn(r"(?<=--rdzv-endpoint )\S+", f"{s3.HOST}:0", line)
     assert endpoints == 1
-    torchrun = [sys.executable, "-m", "torch.distributed.run", *command.split()]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", *line.split()]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     shown = subprocess.run(torchrun, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
     assert (shown.returncode, shown.stdout.count("Wrote")) == (0, 1), shown.stderr
@@ -227,7 +227,7 @@ def test_the_cluster_guide_on_several_disks(cli, tmp_path, monkeypatch):
     for number, file in enumerate(checkpoint_of("dcp-fsdp2").iterdir()):
         os.makedirs(f"node{number % 3}/step_1000", exist_ok=True)
         shutil.copy(file, f"node{number % 3}/step_1000")
-    succeed(cli, cluster_command("--also"))
+    succeed(cli, command("docs/guides/clusters.md", "--also"))
     assert_same_tensors(reshard.open("step_1000.zarr"), expected_tensors("dcp-fsdp2"))
 
 
@@ -240,7 +240,8 @@ def test_the_cluster_guide_in_s3(cli, tmp_path_factory, monkeypatch):
             monkeypatch.setenv(name, value)
         for file in checkpoint_of("dcp-fsdp2").iterdir():
             obstore.put(s3.client(port), f"runs/llama/step_1000/{file.name}", file)
-        succeed(cli, [word.replace("s3://", f"s3://{s3.BUCKET}/") for word in cluster_command("s3://")])
+        words = command("docs/guides/clusters.md", "s3://")
+        succeed(cli, [word.replace("s3://", f"s3://{s3.BUCKET}/") for word in words])
         exported = load(bytes(obstore.get(s3.client(port), "models/llama/model.safetensors").bytes()))
     model = {name[6:]: tensor for name, tensor in expected_tensors("dcp-fsdp2").items() if name.startswith("model.")}
     assert_same_tensors(exported, model)
@@ -248,7 +249,7 @@ def test_the_cluster_guide_in_s3(cli, tmp_path_factory, monkeypatch):
 
 @pytest.mark.pretrained
 def test_the_cluster_guide_on_the_hub(cli):
-    assert "transformer.wte.weight" in succeed(cli, cluster_command("hf://"))
+    assert "transformer.wte.weight" in succeed(cli, command("docs/guides/clusters.md", "hf://"))
 
 
 def test_a_zarr_that_loads_entry_points_needs_no_import_of_reshard(tmp_path):
@@ -260,49 +261,72 @@ def test_a_zarr_that_loads_entry_points_needs_no_import_of_reshard(tmp_path):
     assert shown.stdout == "bfloat16 1.5 -2.0\n", shown.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
-        linked = page.parent / target if target else page
-        assert linked.exists(), target
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+def test_the_scripts(in_demo, monkeypatch):
+    for step in (10, 20):
+        shutil.copytree("step_20", f"run/step_{step}")
+    for _, text in blocks("docs/reference/scripts.md", "sh"):
+        for _, script, *arguments in commands_in(text):
+            monkeypatch.setattr(sys, "argv", [script, *arguments])
+            try:
+                runpy.run_path(str(ROOT / script), run_name="__main__")
+            except SystemExit as stop:
+                assert not stop.code
+    assert reshard.diff("exported", "hf_out").equal
+    assert reshard.diff("for_six", "step_20").equal
+    assert len(list(Path("for_tp4").glob("rank-*"))) == 4
+    assert len(os.listdir("converted")) == 2
 
 
-def test_the_generated_pages_are_current():
-    for path, text in runpy.run_path(str(ROOT / "scripts/write_reference.py"))["pages"]().items():
-        assert path.read_text() == text, "Run python scripts/write_reference.py."
+def test_the_other_ways_to_start_it(cli):
+    _, *arguments = command("docs/reference/cli.md", "-m")
+    shown = subprocess.check_output([sys.executable, *arguments, "--version"], text=True)
+    assert shown == succeed(cli, command("docs/reference/cli.md", "--version")) == f"reshard {version('reshard')}\n"
 
 
-def test_the_table_of_formats_has_every_target():
-    rows = re.findall(r"^\|.*", (ROOT / "docs/reference/formats/README.md").read_text(), re.MULTILINE)
-    assert {name for row in rows[2:] for name in re.findall(r"`([\w-]+)`", row.split("|")[3])} >= TARGETS.keys()
+def test_the_readme_installs_what_the_package_offers():
+    """.ci/check-wheel does the installing."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    for *start, wanted in (command("README.md", ".["), command("README.md", "reshard[")):
+        requirement = Requirement(re.sub(r"^\.", project["name"], wanted).replace("URL", ROOT.as_uri()))
+        assert (start, requirement.name) == (["pip", "install"], project["name"])
+        assert "transformers" in [Requirement(each).name for extra in requirement.extras for each in extras[extra]]
+    assert [extra for extra in extras if f"`{extra}`" not in (ROOT / "README.md").read_text()] == ["dev"]
 
 
-def test_the_guides_are_short_and_all_in_the_contents():
-    guides = list((ROOT / "docs/guides").glob("*.md"))
-    assert sum(len(guide.read_text().split()) for guide in guides) < 5000
-    contents = (ROOT / "docs/README.md").read_text()
-    pages = [page.relative_to(ROOT / "docs") for page in [*guides, *(ROOT / "docs/reference").glob("*.md")]]
-    assert [page for page in pages if f"({page})" not in contents] == []
+VLLM_PARSER = """
+import sys
+from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.config import LoadConfig
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+parser = FlexibleArgumentParser()
+make_arg_parser(parser.add_subparsers(dest="subparser").add_parser("serve"))
+validate_parsed_serve_args(given := parser.parse_args(sys.argv[1:]))
+loader = get_model_loader(LoadConfig(load_format=given.load_format))
+experts = given.enable_expert_parallel, given.moe_backend
+print(given.model_tag, type(loader).__name__, given.tensor_parallel_size, *experts)
+"""
 
 
-def test_every_block_is_run_by_a_test():
-    """A block without a language, or of ``text``, is a drawing or output, and so must hold no command."""
-    sources = [path.read_text() for path in (ROOT / "tests").rglob("*.py")]
-    calls = [ast.literal_eval(call) for source in sources for call in re.findall(r'\bblocks(\("[^()]*"\))', source)]
-    run = {(page, language) for page, *languages in calls for language in languages}
-    layouts = {name for source in sources for name in re.findall(r'documented_layout\("(.*?)"', source)}
-    for page in [str(path.relative_to(ROOT)) for path in PAGES]:
-        for language, text in all_blocks(page):
-            if page == "docs/reference/layouts.md" and language == "toml":
-                assert text.split()[1] in layouts, text
-            elif language in ("", "text"):
-                # The benchmarks take minutes even at their smallest.
-                assert not re.search(r"^(\$|reshard|python|pip|scripts/(?!benchmark)\S+)( |$)", text, re.MULTILINE), (
-                    page
-                )
-            else:
-                assert (page, language) in run, f"No test runs the {language} blocks of {page}."
+@pytest.mark.frameworks
+def test_vllm_understands_the_command_that_serves(tmp_path):
+    """No server starts."""
+    _, *arguments = command("docs/guides/serving.md", "--load-format")
+    environment = os.environ | dict.fromkeys(("VLLM_NO_USAGE_STATS", "VLLM_DO_NOT_TRACK", "HF_HUB_OFFLINE"), "1")
+    environment |= dict.fromkeys(("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT"), str(tmp_path))
+    environment |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_PLUGINS": "", "VLLM_HOST_IP": "127.0.0.1"}
+    parsing = [vllm_python(), "-c", VLLM_PARSER, *arguments, "--enable-expert-parallel", "--moe-backend", "triton"]
+    shown = subprocess.check_output(parsing, cwd=tmp_path, env=environment, text=True, timeout=600)
+    assert shown.splitlines()[-1] == "served ShardedStateLoader 2 True triton"
+
+
+@pytest.mark.frameworks
+def test_the_benchmark_at_its_smallest(tmp_path):
+    """scripts/benchmark only sets up the environment, and then starts this module."""
+    _, *arguments = command("docs/benchmarks.md", "--rows")
+    benchmark = [sys.executable, "-m", "benchmarks", *arguments, "--folder", tmp_path, "--tiny", "--alone"]
+    environment = os.environ | {"PYTHONPATH": f"{ROOT / 'scripts'}:{ROOT}"}
+    shown = subprocess.check_output(benchmark, env=environment, text=True, timeout=600)
+    assert arguments[arguments.index("--rows") + 1] in shown

@@ -1,15 +1,19 @@
-"""The manual's examples. Call ``blocks`` with literal arguments: tests/test_manual.py looks for those calls."""
+"""The manual's examples. tests/test_manual_pages.py finds the calls of ``blocks`` and ``command``, to see that each
+example is run, so give them literal arguments."""
 
 import re
 import shlex
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+_FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
+_PROGRAM = re.compile(
+    r"(\$ )?(\w+=\S+ )*((reshard|python3?|pip|pytest|torchrun|srun|vllm|git|eval) |(scripts|\.ci)/[\w-]+( |$))"
+)
 
 
 def all_blocks(page):
-    text = (ROOT / page).read_text().replace("\\\n", "")
-    return re.findall(r"^ *```(\w*)\n(.*?)^ *```", text, re.DOTALL | re.MULTILINE)
+    return _FENCED.findall((ROOT / page).read_text().replace("\\\n", ""))
 
 
 def blocks(page, *languages):
@@ -19,13 +23,27 @@ def blocks(page, *languages):
     return found
 
 
+def loose_commands(page):
+    """Those in inline code, and in the blocks that claim to be mere drawings or output."""
+    lines = [line for language, text in all_blocks(page) if language in ("", "text") for line in text.splitlines()]
+    spans = re.findall(r"`([^`]+)`", _FENCED.sub("", (ROOT / page).read_text()))
+    return [shlex.split(each, comments=True) for each in (*lines, *spans) if _PROGRAM.match(each)]
+
+
+def command(page, start):
+    """The words of the page's one command that has a word with this start. The caller must run it."""
+    in_blocks = [words for language, text in all_blocks(page) if language == "sh" for words in commands_in(text)]
+    [found] = [words for words in in_blocks + loose_commands(page) if any(word.startswith(start) for word in words)]
+    return found
+
+
 def commands_in(text):
     return [words for line in text.splitlines() if (words := shlex.split(line, comments=True))]
 
 
-def succeed(cli, command):
-    assert command[0] == "reshard"
-    outcome = cli(*command[1:])
+def succeed(cli, words):
+    assert words[0] == "reshard"
+    outcome = cli(*words[1:])
     assert outcome.status == 0, outcome.err
     return outcome.out
 
@@ -36,9 +54,10 @@ def follow(cli, examples, **names):
         if language == "python":
             exec(text, names)
         elif language == "console":
-            for command, printed in re.findall(r"^\$ (.*)\n([^$]*)", text, re.MULTILINE):
-                assert printed in succeed(cli, shlex.split(command, comments=True))
+            assert text.startswith("$ ")
+            for line, printed in re.findall(r"^\$ (.*)\n([^$]*)", text, re.MULTILINE):
+                assert printed in succeed(cli, shlex.split(line, comments=True))
         else:
-            for command in commands_in(text):
-                succeed(cli, command)
+            for words in commands_in(text):
+                succeed(cli, words)
     return names
