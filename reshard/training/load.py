@@ -18,14 +18,14 @@ from reshard.formats.trainer import format as trainer
 from reshard.pause import without_gc
 from reshard.storage.places import PathLike
 from reshard.text import count, natural_order, some, suggest
-from reshard.training.filling import Filling
-from reshard.training.live import Describer, Readings, common_readings
-from reshard.training.matching import Matching
-from reshard.training.megatron_optimizer import with_torch_optimizer
-from reshard.training.pretrained import with_names_in_memory
-from reshard.training.state import State
-from reshard.training.stored import Identity, Stored
-from reshard.training.team import calling, check_same
+from reshard.training.live.state import State
+from reshard.training.live.tensors import Candidates, Describer, common_candidates
+from reshard.training.loading.matching import Matching
+from reshard.training.loading.reads import Reads
+from reshard.training.loading.translating import with_names_in_memory, with_torch_optimizer
+from reshard.training.loading.tree import CheckpointTree
+from reshard.training.ranks.agreement import Identity, check_same
+from reshard.training.ranks.teams import calling
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class _Findings(NamedTuple):
     missing: set[str]
     unclaimed: set[str]
     unused: set[str]  # those of them that are no other name of a tensor in use
-    readings: Readings
+    candidates: Candidates
     identity: Identity
     options: dict[str, bool]  # those that decide which steps the ranks take
 
@@ -56,7 +56,7 @@ class _Findings(NamedTuple):
             missing=self.missing | other.missing,
             unclaimed=self.unclaimed & other.unclaimed,
             unused=self.unused & other.unused,
-            readings=common_readings(self.readings, other.readings),
+            candidates=common_candidates(self.candidates, other.candidates),
         )
 
 
@@ -118,15 +118,15 @@ class _Load:
         missing = sorted(found.missing, key=natural_order)
         _check_missing(checkpoint, missing, found.unused, strict=strict)
 
-        filling = Filling(team, matching.fills)
-        if found.readings:
-            team.agree("place strided shards", lambda: self._describer.settle(found.readings))
+        reads = Reads(team, matching.fills)
+        if found.candidates:
+            team.agree("place strided shards", lambda: self._describer.settle(found.candidates))
         if share_reads:
-            filling.share_reads()
+            reads.share_reads()
 
         def prepare() -> set[str]:
             matching.adopt(found.unclaimed)
-            filling.prepare()
+            reads.prepare()
             return found.unused - matching.stored.used
 
         def restore() -> tuple[set[str], set[str]]:
@@ -135,7 +135,7 @@ class _Load:
             return {n for m in matching.modules for n in m.missing}, {n for m in matching.modules for n in m.taken}
 
         spare = team.agree("find the shards", prepare, set.intersection)
-        bytes_read = filling.run()
+        bytes_read = reads.run()
         late, taken = team.agree("restore the state", restore, lambda a, b: (a[0] | b[0], a[1] | b[1]))
         missing, unused = sorted({*missing, *late}, key=natural_order), sorted(spare - taken, key=natural_order)
         if late:
@@ -156,12 +156,14 @@ class _Load:
         # These are written for the names that a step has when it opens as its model.
         is_renamed = any(map(reading.get, ("strip_prefix", "rename", "recipe")))
         source = read_checkpoint(path, reading, trainer.TO_RESUME if opened.optimizers and not is_renamed else None)
-        stored = Stored(with_names_in_memory(with_torch_optimizer(source, opened), opened), allow_pickle=allow_pickle)
+        stored = CheckpointTree(
+            with_names_in_memory(with_torch_optimizer(source, opened), opened), allow_pickle=allow_pickle
+        )
         self._matching = Matching(opened, stored, self._describer, self._team, strict=options["strict"])
         missing, identity = set(self._matching.missing), Identity.of(stored.checkpoint)
         unclaimed = stored.checkpoint.entries.keys() - stored.used
         unused = set(stored.unused() if unclaimed else ())
-        return _Findings(missing, unclaimed, unused, self._describer.readings, identity, options)
+        return _Findings(missing, unclaimed, unused, self._describer.candidates, identity, options)
 
     def _warn(self, report: LoadReport) -> None:
         state = self._matching.state

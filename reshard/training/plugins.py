@@ -32,16 +32,16 @@ from reshard.models.ties import with_tied_head
 from reshard.sharding.box import Box
 from reshard.sharding.metadata import LocalShard, ShardMetadata
 from reshard.storage.places import PathLike, anchored
-from reshard.training.exporting import Output
-from reshard.training.fitting import fitted
-from reshard.training.gathering import Contents
-from reshard.training.live import Describer, is_placed
-from reshard.training.memory import filling, follow_training
+from reshard.training.live.memory import follow_training, transfer_into
+from reshard.training.live.tensors import Describer, is_placed
+from reshard.training.live.values import live_value
+from reshard.training.loading.fit import fitted
 from reshard.training.per_rank import PerRank
-from reshard.training.saving import Saving
-from reshard.training.stored import Identity
-from reshard.training.team import own_rank, team_of_ranks
-from reshard.training.values import live_value
+from reshard.training.ranks.agreement import Identity
+from reshard.training.ranks.teams import own_rank, team_of_ranks
+from reshard.training.saving.contents import Contents
+from reshard.training.saving.output import Output
+from reshard.training.saving.steps import Saving
 from reshard.transforms.quantization.guards import check_loadable
 
 T = TypeVar("T")
@@ -239,7 +239,7 @@ class StorageReader(_Located, dcp.StorageReader):
         check_loadable(self._checkpoint, {name: live.dtype for name, _, live in lives}.get)
         for name, place, live in lives:
             source = fitted(name, crop(self._checkpoint.tensors[name], place), live)
-            transfers += [filling(name, source, box, out) for box, out in live.parts().items()]
+            transfers += [transfer_into(name, source, box, out) for box, out in live.parts().items()]
         follow_training(tensor for _, tensor in targets)
         run(Plan(transfers, Sharing.OWN))
         for item, tensor in targets:

@@ -16,13 +16,13 @@ from reshard.endpoints.reading import ReadOptions
 from reshard.errors import ReshardError, warn
 from reshard.pause import without_gc
 from reshard.storage.places import PathLike, anchored
-from reshard.training import background
-from reshard.training.exporting import Output
-from reshard.training.gathering import Contents, contents_of
+from reshard.training.live.state import State
+from reshard.training.ranks import background
+from reshard.training.ranks.teams import calling
 from reshard.training.runs import check_keep, prune_checkpoints, run_folder_of
-from reshard.training.saving import Saving
-from reshard.training.state import State
-from reshard.training.team import calling
+from reshard.training.saving.contents import Contents, contents_of
+from reshard.training.saving.output import Output
+from reshard.training.saving.steps import Saving
 
 
 class SaveOptions(ReadOptions, total=False):

@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from reshard.training import memory
+from reshard.training.live import memory
 
 
 def test_pinned_memory_and_streams_are_made_on_the_tensors_gpu(monkeypatch):

@@ -7,8 +7,8 @@ import torch
 
 from reshard import Mesh, MeshShardingSpec, Shard
 from reshard.checkpoint.dtypes import DTYPES
-from reshard.training.distribution import distribution_of, merge_rosters, roster_of
-from reshard.training.live import Claim, Holding, LiveTensor
+from reshard.training.live.tensors import Claim, Holding, LiveTensor
+from reshard.training.ranks.distribution import distribution_of, merge_rosters, roster_of
 
 
 def roster(ranks, tensors):

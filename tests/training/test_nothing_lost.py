@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import reshard
-from reshard.training import background
-from reshard.training.team import team_of_ranks
+from reshard.training.ranks import background
+from reshard.training.ranks.teams import team_of_ranks
 
 
 def linear():

@@ -16,7 +16,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import reshard
 from reshard import PerRank, ReshardError, ReshardWarning
-from reshard.training import memory, saving
+from reshard.training.live import memory
+from reshard.training.saving import steps
 from tests.support.corpus import checkpoint_of, expected_objects, expected_tensors
 from tests.support.tensors import assert_same_tensors, raw
 from tests.support.training import Job, Model
@@ -318,7 +319,7 @@ def test_entries_that_a_module_has_no_place_for_are_pointed_out(tmp_path):
 
 def test_repeated_saves_reuse_their_plan_and_buffers_until_the_state_changes(tmp_path, monkeypatch):
     made = collections.Counter()
-    for module, name in ((saving, "distribution_of"), (memory, "_allocate")):
+    for module, name in ((steps, "distribution_of"), (memory, "_allocate")):
         original = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *a, f=original, **k: made.update([f.__name__]) or f(*a, **k))
     for number, length in enumerate([5, 5, 5, 6]):

@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any
 
 from msgspec.msgpack import decode, encode
-from zlib_ng.zlib_ng import crc32
 
-from reshard.checkpoint.checkpoint import Checkpoint, as_entries
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.notes import Notes
 from reshard.checkpoint.tensor import Tensor
 from reshard.distributed.team import Team
 from reshard.endpoints.reading import ReadOptions, apply_reading, check_reading
@@ -20,17 +20,23 @@ from reshard.endpoints.sources import FILE_OPTIONS
 from reshard.errors import InvalidError, ReshardError
 from reshard.formats import hf
 from reshard.formats.base import WriteOptions
-from reshard.training.distribution import Distribution, Planned, Roster, distribution_of, merge_rosters, roster_of
-from reshard.training.exporting import Output
-from reshard.training.gathering import Contents, Values, complete_values, contents_of, merge_values
-from reshard.training.memory import lend
-from reshard.training.peers import Peers
-from reshard.training.saving import checksum
-from reshard.training.state import State
-from reshard.training.transfer import plain
+from reshard.training.live.memory import checksum, lend
+from reshard.training.live.state import State
+from reshard.training.ranks.distribution import Distribution, Planned, Roster, distribution_of, merge_rosters
+from reshard.training.ranks.peers import Peers
+from reshard.training.saving.contents import (
+    Contents,
+    Values,
+    complete_values,
+    contents_of,
+    live_checkpoint,
+    merge_values,
+)
+from reshard.training.saving.output import Output
+from reshard.training.transfer import encoding
 from reshard.training.transfer.messages import Parts
 
-_Seen = tuple[plain.PlainReadings, bytes]  # and the values
+_Seen = tuple[encoding.EncodedCandidates, bytes]  # and the values
 
 
 def check_live_reading(reading: ReadOptions) -> None:
@@ -44,17 +50,6 @@ def check_memory(parts: Parts) -> None:
     for (name, _), part in parts.items():
         if not part.untyped_storage().size():
             raise ReshardError(f"The storage of {name!r} has been freed. Bring offloaded state back first.")
-
-
-def outline_of(checkpoint: Checkpoint, *options: object) -> int:
-    """A checksum by which ranks find out that they mean different tensors."""
-    tensors = [(name, checkpoint.origin(name), t.shape, t.dtype.name) for name, t in checkpoint.tensors.items()]
-    return crc32(ascii((tensors, options)).encode())
-
-
-def holders_of(planned: Planned, tile: int) -> list[int]:
-    """The ranks whose copy of a tile counts."""
-    return planned.spread.holders[tile][: 1 if planned.first_copy else None]
 
 
 @dataclass
@@ -92,7 +87,7 @@ class Lender:
         self._take_first = loan.reading.get("replicas") == "first"
         self._roster: Roster | None = None  # this rank's, for which the distribution holds
         self._peers = Peers(team, Distribution(), {})
-        self._plain_values = b""
+        self._encoded_values = b""
         self.distribution = Distribution()
         self.parts: Parts = {}  # by name and box; until ``release``, so that the job may then offload them
         self.values_changed = False
@@ -100,12 +95,12 @@ class Lender:
     def take(self, state: State) -> bool:
         """Get hold of a state. Returns whether any tensor has another name, shape, dtype or place."""
         team, self._opened = self._team, state
-        readings, values = team.agree("look at the state", self._look, self._merged)
-        self.values_changed, self._plain_values = values != self._plain_values, values
-        changed: bool = team.agree("look for changes", lambda: self._has_changed(readings), max)
+        candidates, values = team.agree("look at the state", self._look, self._merged)
+        self.values_changed, self._encoded_values = values != self._encoded_values, values
+        changed: bool = team.agree("look for changes", lambda: self._has_changed(candidates), max)
         if changed:
             self._roster = None
-            roster = team.agree("compare tensors", lambda: plain.plain_roster(self._new_roster), merge_rosters)
+            roster = team.agree("compare tensors", lambda: encoding.encode_roster(self._new_roster), merge_rosters)
             team.agree("find the holders", partial(self._distribute, roster))
             self._roster = self._new_roster
         team.agree("take the tensors", self._take_parts)
@@ -121,30 +116,25 @@ class Lender:
 
     def _look(self) -> _Seen:
         self._contents = contents_of(self._opened, self._team.rank)
-        return plain.plain_readings(self._contents.describer), encode(self._contents.values)
+        return encoding.encode_candidates(self._contents.describer), encode(self._contents.values)
 
     def _merged(self, a: _Seen, b: _Seen) -> _Seen:
         values = merge_values(decode(a[1], type=Values), decode(b[1], type=Values), take_first=self._take_first)
-        return plain.common(a[0], b[0]), encode(values)
+        return encoding.common(a[0], b[0]), encode(values)
 
-    def _has_changed(self, readings: plain.PlainReadings) -> bool:
-        contents = self._contents
-        plain.settle(contents.describer, readings)
-        first_copies = contents.tensors if self._take_first else contents.first_copies
-        self._new_roster = roster_of(self._team.rank, contents.tensors, contents.paths, first_copies)
+    def _has_changed(self, candidates: encoding.EncodedCandidates) -> bool:
+        encoding.settle(self._contents.describer, candidates)
+        self._new_roster = self._contents.roster(take_first=self._take_first)
         return self._new_roster != self._roster
 
-    def _distribute(self, roster: plain.PlainRoster) -> None:
+    def _distribute(self, roster: encoding.EncodedRoster) -> None:
         if self._team.position < self._size:
-            self.distribution = distribution_of(plain.roster_from(roster), self._team.rank)
+            self.distribution = distribution_of(encoding.decode_roster(roster), self._team.rank)
             self._shaped = self.loan.shaping(self._opened)
 
     def _take_parts(self) -> None:
-        tensors = self._contents.tensors
-        held = [(planned, tensors[planned.name]) for planned in self.distribution.tensors if planned.name in tensors]
-        # Reductions come first, in the distribution's order, so that no rank can fail and leave the others in one.
-        held = [(planned, live.reduced() if live.holding.claim.is_partial else live) for planned, live in held]
-        self.parts = {(planned.name, box): part for planned, live in held for box, part in live.parts().items()}
+        tensors, held = self.distribution.tensors, self._contents.reduced(self.distribution)
+        self.parts = {(tensors[n].name, box): part for n, live in held.items() for box, part in live.parts().items()}
 
     def _checksums(self) -> dict[str, tuple[int, int, str]]:
         check_memory(self.parts)
@@ -159,10 +149,8 @@ class Lender:
         """With the reading options applied, and the live tensors that it is made of. Read it while ``serving``."""
         distribution, self._peers = self.distribution, Peers(self._team, self.distribution, {})
         tensors = self._peers.tensors()
-        values = complete_values(decode(self._plain_values, type=Values), tensors, self._size)
-        objects = {name: value.decoded for name, value in values.items()}
-        paths = distribution.paths | {name: value.path for name, value in values.items()}
-        whole = Checkpoint("live", "the state", as_entries({**tensors, **objects}, paths))
+        values = complete_values(decode(self._encoded_values, type=Values), tensors, self._size)
+        whole = live_checkpoint(tensors, distribution, values, Notes())
         return self._shaped(whole), {tensors[planned.name]: planned for planned in distribution.tensors}
 
     def lend(self) -> None:
@@ -171,7 +159,7 @@ class Lender:
             (number, tile): (self.parts[planned.name, box], planned.dtype)
             for number, planned in enumerate(self.distribution.tensors)
             for tile, box in planned.spread.own
-            if self._team.rank in holders_of(planned, tile)
+            if self._team.rank in planned.holders(tile)
         }
         self._peers.blobs = lend(tiles)
 

@@ -11,8 +11,7 @@ from reshard.checkpoint.tensor import Alike, Tensor, View
 from reshard.engine.lookup import inputs_under, trail
 from reshard.sharding.box import Box, Shape, replaced
 from reshard.sharding.tiling import Grid
-from reshard.training.distribution import Planned
-from reshard.training.transfer.lending import holders_of
+from reshard.training.ranks.distribution import Planned
 from reshard.transforms.cast import before_cast
 
 Tiles = list[tuple[Box, tuple[int, ...]]]  # that cover a tensor, each with the positions of the ranks that can send it
@@ -108,7 +107,7 @@ class _Holders:
             if stop - start > 1 and (first != last or any(tile != first for tile in between)):
                 middle = probe((start + stop) // 2)
                 spans += [(low, middle), (middle, high)]
-            elif (first and holders_of(*first)) != (last and holders_of(*last)):
+            elif (first and Planned.holders(*first)) != (last and Planned.holders(*last)):
                 yield stop
 
     def _tiles_under(self, tensor: Tensor, box: Box) -> Iterator[_Tile]:
@@ -131,4 +130,4 @@ class _Holders:
 
     def _holders(self, tensor: Tensor, index: Shape) -> tuple[int, ...]:
         tile = self._tile(tensor, index)
-        return tuple(map(self._positions.__getitem__, holders_of(*tile) if tile else self._positions))
+        return tuple(map(self._positions.__getitem__, Planned.holders(*tile) if tile else self._positions))

@@ -24,7 +24,7 @@ from reshard.interop.torch_values import torch_dtype
 from reshard.sharding.box import Box
 from reshard.sharding.tiling import Grid, Tiling
 from reshard.storage.blob import Blob, Bytes, Extent
-from reshard.training.memory import TileKey, lend
+from reshard.training.live.memory import TileKey, lend
 from reshard.training.transfer.offer import Offer, Offered
 
 

@@ -23,15 +23,15 @@ from reshard.engine.plan import Plan, Sharing
 from reshard.engine.run import run
 from reshard.errors import ReshardError, warn
 from reshard.text import count, natural_order, some, suggest
-from reshard.training.composites import has_parts
-from reshard.training.fitting import fitted
-from reshard.training.live import Describer
-from reshard.training.matching import Matching
-from reshard.training.memory import filling, follow_training
-from reshard.training.pretrained import with_names_in_memory
-from reshard.training.state import State
-from reshard.training.stored import Stored
-from reshard.training.transfer import delta, plain
+from reshard.training.live.composites import has_parts
+from reshard.training.live.memory import follow_training, transfer_into
+from reshard.training.live.state import State
+from reshard.training.live.tensors import Describer
+from reshard.training.loading.fit import fitted
+from reshard.training.loading.matching import Matching
+from reshard.training.loading.translating import with_names_in_memory
+from reshard.training.loading.tree import CheckpointTree
+from reshard.training.transfer import delta, encoding
 from reshard.training.transfer.demand import Demand, Want
 from reshard.training.transfer.lending import check_live_reading, check_memory
 from reshard.training.transfer.messages import Buffers, Message, Parts, interleaved, nothing
@@ -94,10 +94,12 @@ class _Receiving(Side):
         # A computed tensor may remember something of the values that it has seen.
         if offer or values != self._values or self.computes:
             self._checkpoint, self._values = self._read(values, state), values
-        self._matching = Matching(state, Stored(self._checkpoint, allow_pickle=False), self._describer, self._job)
+        self._matching = Matching(
+            state, CheckpointTree(self._checkpoint, allow_pickle=False), self._describer, self._job
+        )
         _refuse_what_load_leaves_for_later(self._matching, self._describer)
         job, self._restores = self._team.job, [self._matching.apply]
-        return {job: self._matching.stored.unused()}, {job: plain.plain_readings(self._describer)}
+        return {job: self._matching.stored.unused()}, {job: encoding.encode_candidates(self._describer)}
 
     def _read(self, values: bytes, state: State) -> Checkpoint:
         checkpoint, self._sources = offered_checkpoint(self._offer, values, self._staging)
@@ -108,14 +110,14 @@ class _Receiving(Side):
     def settle(self, found: Findings) -> tuple[Unused, bool]:
         matching, job = self._matching, self._team.job
         assert matching
-        unused, readings = found[0][job], found[1][job]
+        unused, candidates = found[0][job], found[1][job]
         if missing := sorted(matching.missing, key=natural_order):
             raise ReshardError(
                 f"The sender lacks {count(len(missing), 'entry', 'entries')} of the state: {some(missing)}."
                 f"{suggest(missing[0], sorted(unused))} Leave them out of the state, or change the sender's names "
                 "with rename= or recipe=."
             )
-        plain.settle(self._describer, readings)
+        encoding.settle(self._describer, candidates)
         matching.adopt(set(unused))
         fills = matching.fills.items()
         self._own = {(name, box): part for name, fill in fills for box, part in fill.target.parts().items()}
@@ -191,7 +193,7 @@ class _Receiving(Side):
         devices = follow_training(self._own.values())
         if self._matching and self._computed:
             fills = self._matching.fills
-            transfers = [filling(name, fills[name].source, box, self._own[name, box]) for name, box in self._computed]
+            transfers = [transfer_into(name, fills[name].source, box, self._own[name, box]) for name, box in self._computed]
             run(Plan(transfers, Sharing.OWN), budget=Budget.within(cores=self._team.cores))
         for device in devices:
             torch.cuda.current_stream(device).synchronize()

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from reshard.training.live import ORDINARY, is_placed
-from reshard.training.state import State
+from reshard.training.live.state import State
+from reshard.training.live.tensors import ORDINARY, is_placed
 from reshard.training.transfer.messages import Parts
 
 

@@ -21,10 +21,11 @@ from reshard.engine.budget import Budget
 from reshard.engine.plan import Plan, Sharing
 from reshard.engine.run import run
 from reshard.errors import InvalidError, ReshardError
-from reshard.training.memory import follow_training
-from reshard.training.state import State
+from reshard.training.live.memory import follow_training
+from reshard.training.live.state import State
+from reshard.training.ranks.agreement import outline_of
 from reshard.training.transfer.delta import WHOLE, LastSent
-from reshard.training.transfer.lending import Lender, Loan, outline_of
+from reshard.training.transfer.lending import Lender, Loan
 from reshard.training.transfer.messages import Buffers, Order, Parts, interleaved, nothing
 from reshard.training.transfer.offer import offer_of
 from reshard.training.transfer.session import Session, TransferReport

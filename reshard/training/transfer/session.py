@@ -33,9 +33,9 @@ from reshard.distributed.team import Team, explain
 from reshard.errors import InvalidError, ReshardError
 from reshard.pause import without_gc
 from reshard.text import count, natural_order, some
-from reshard.training.state import State
-from reshard.training.team import own_rank, ranks_of, seconds_of
-from reshard.training.transfer import plain
+from reshard.training.live.state import State
+from reshard.training.ranks.teams import own_rank, ranks_of, seconds_of
+from reshard.training.transfer import encoding
 from reshard.training.transfer.lending import Lender, Loan
 from reshard.training.transfer.messages import Parts, pair_order
 from reshard.training.transfer.routine import Routine
@@ -213,8 +213,8 @@ def _merged_unused(a: Unused, b: Unused) -> Unused:
 
 
 def _merged_findings(a: Findings, b: Findings) -> Findings:
-    readings = a[1] | {job: plain.common(a[1].get(job, {}), theirs) for job, theirs in b[1].items()}
-    return _merged_unused(a[0], b[0]), readings
+    candidates = a[1] | {job: encoding.common(a[1].get(job, {}), theirs) for job, theirs in b[1].items()}
+    return _merged_unused(a[0], b[0]), candidates
 
 
 def _merged_changes(a: tuple[Unused, bool], b: tuple[Unused, bool]) -> tuple[Unused, bool]:

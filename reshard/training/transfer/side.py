@@ -6,13 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from reshard.distributed.joint_team import Line
-from reshard.training.state import State
+from reshard.training.live.state import State
+from reshard.training.transfer.encoding import EncodedCandidates
 from reshard.training.transfer.messages import Parts
-from reshard.training.transfer.plain import PlainReadings
 
 Offering = tuple[int | None, bytes | None, bytes | None]  # a checksum of the tensors, any new offer, and the values
 Unused = dict[int, list[str]]  # for each receiving job, the sender's names that none of its ranks has
-Findings = tuple[Unused, dict[int, PlainReadings]]
+Findings = tuple[Unused, dict[int, EncodedCandidates]]
 
 
 class Side(ABC):

@@ -24,14 +24,18 @@ from reshard.engine.lookup import look_up
 from reshard.engine.plan import Plan, Sharing
 from reshard.engine.run import run
 from reshard.engine.sink import Transfer
-from reshard.errors import InvalidError, ReshardError
+from reshard.errors import InvalidError
 from reshard.interop.lazy import LazyTensor
 from reshard.interop.torch_values import torch_dtype, torch_tensor
-from reshard.training.state import State
-from reshard.training.team import ranks_of, seconds_of, team_of_ranks
-from reshard.training.transfer.lending import Lender, Loan, outline_of
+from reshard.training.live.state import State
+from reshard.training.ranks.agreement import outline_of, same_or
+from reshard.training.ranks.teams import ranks_of, seconds_of, team_of_ranks
+from reshard.training.transfer.lending import Lender, Loan
 
 Named = Iterator[tuple[str, torch.Tensor]]
+
+_OTHER_OPTIONS = "The ranks would stream different tensors. Give all the same options, max_memory included."
+_OTHER_STREAM = "The ranks are reading different streams. All must go through them in the same order."
 
 
 def stream(
@@ -75,7 +79,7 @@ def stream(
             state = State(source)
         lender.take(state)
         lender.compare_copies()
-        name = team.agree("compare options", outline, _same_options, lambda _: uuid.uuid4().hex)
+        name = team.agree("compare options", outline, same_or(_OTHER_OPTIONS), lambda _: uuid.uuid4().hex)
     return _tensors(opened[0], half, partial(_gather, team, lender, name, seconds, half))
 
 
@@ -91,22 +95,10 @@ def _check(checkpoint: Checkpoint) -> None:
         torch_dtype(tensor.dtype)
 
 
-def _same_options(a: int, b: int) -> int:
-    if a != b:
-        raise ReshardError("The ranks would stream different tensors. Give all the same options, max_memory included.")
-    return a
-
-
-def _same_stream(a: str, b: str) -> str:
-    if a != b:
-        raise ReshardError("The ranks are reading different streams. All must go through them in the same order.")
-    return a
-
-
 def _gather(team: Team, lender: Lender, name: str, seconds: float, max_memory: int, transfers: list[Transfer]) -> None:
     with team.working(seconds):
         # A rank that has left this stream for another would never answer, or would with the other's tensors.
-        team.agree("go on with a stream", lambda: name, _same_stream)
+        team.agree("go on with a stream", lambda: name, same_or(_OTHER_STREAM))
         run(Plan(transfers, Sharing.OWN, serving=lender.serving), team, Budget.within(max_memory, team.cores))
 
 

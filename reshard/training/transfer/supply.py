@@ -14,9 +14,8 @@ from reshard.checkpoint.tensor import Tensor
 from reshard.engine.sink import Transfer
 from reshard.interop.torch_values import torch_dtype
 from reshard.sharding.box import Box
-from reshard.training.distribution import Planned
-from reshard.training.memory import filling
-from reshard.training.transfer.lending import holders_of
+from reshard.training.live.memory import transfer_into
+from reshard.training.ranks.distribution import Planned
 from reshard.training.transfer.messages import Copy, Message, Order
 from reshard.training.transfer.regions import Region, runs_of
 from reshard.transforms.cast import cast
@@ -63,7 +62,7 @@ class Supply:
         """Each tile under a box, what they share, and how to select that. None if one of them lies elsewhere."""
         tiles = []
         for number, tile in planned.spread.tiling.under(box):
-            if self._rank not in holders_of(planned, number):
+            if self._rank not in planned.holders(number):
                 return None
             if part := tile.intersect(box):
                 tiles.append((tile, part, None if part == tile else _selection(part, tile)))
@@ -75,7 +74,7 @@ class Supply:
         elements, transfers = buffer[: message.nbytes].view(torch_dtype(dtype)), []
         for number, box, place in message.computed:
             name, tensor = self._offered[number]
-            transfers.append(filling(name, cast(tensor, dtype, name), box, place.of(elements)))
+            transfers.append(transfer_into(name, cast(tensor, dtype, name), box, place.of(elements)))
         return transfers
 
 
