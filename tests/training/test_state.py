@@ -101,6 +101,45 @@ def test_numbers_and_scalar_tensors_stand_in_for_each_other(tmp_path):
     assert (type(state["step"]), state["step"], lr.item()) == (int, 7, 0.5)
 
 
+@pytest.mark.parametrize(
+    ("number", "dtype"), [(2, torch.bool), (-1, torch.uint8), (300, torch.int8), (2**70, torch.int64)]
+)
+def test_a_scalar_tensor_refuses_a_number_that_it_would_change(tmp_path, number, dtype):
+    reshard.save({"n": number}, tmp_path / "number")
+    with pytest.raises(ReshardError, match=f"'n' is .* cannot hold the stored value {number}"):
+        reshard.load({"n": torch.zeros((), dtype=dtype)}, tmp_path / "number")
+
+
+@pytest.mark.parametrize("start", [0, 4])
+def test_a_tensor_whose_storage_was_freed_is_refused_by_name(tmp_path, start):
+    reshard.save({"w": torch.ones(8 - start)}, tmp_path / "good")
+    freed = torch.ones(8)[start:]
+    freed.untyped_storage().resize_(0)
+    for call, value, name in [
+        (reshard.save, freed, "no"),
+        (reshard.async_save, freed, "no"),
+        (reshard.save, PerRank(freed), "no"),
+        (reshard.load, freed, "good"),
+    ]:
+        with pytest.raises(ReshardError, match="The storage of 'w' has been freed"):
+            call({"w": value}, tmp_path / name)
+
+
+@pytest.mark.filterwarnings("ignore::reshard.ReshardWarning")
+@pytest.mark.parametrize("to", ["zarr", "dcp"])
+def test_a_save_takes_in_an_adapter_and_what_its_state_lacks(tmp_path, to):
+    base, a, b = torch.arange(6.0).view(2, 3), torch.ones(1, 3), torch.tensor([[1.0], [2.0]])
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 1, "lora_alpha": 2}')
+    factors = {"base_model.model.up.lora_A.weight": a, "base_model.model.up.lora_B.weight": b}
+    save_file(factors, adapter / "adapter_model.safetensors")
+    save_file({"frozen": a}, tmp_path / "rest.safetensors")
+    reshard.save({"up.weight": base}, tmp_path / "merged", to=to, merge_lora=adapter)
+    reshard.save({"up.weight": base}, tmp_path / "filled", to=to, fill_from=tmp_path / "rest.safetensors")
+    assert_same_tensors(reshard.open(tmp_path / "merged"), {"up.weight": base + 2 * b @ a})
+    assert_same_tensors(reshard.open(tmp_path / "filled"), {"up.weight": base, "frozen": a})
+
+
 def wrapped(seed):
     model = Model(seed)
     model.blocks[0] = checkpoint_wrapper(model.blocks[0])
@@ -344,6 +383,8 @@ def test_a_save_casts_floats_only(tmp_path):
         ({}, {"dtpye": "bf16"}, "Did you mean 'dtype'"),
         ({}, {"to": "hf", "packed": True}, "does not apply to hf"),
         ({}, {"keep_last": 2}, "names none"),
+        ({}, {"from_format": "dcp"}, "from_format is an option for reading files"),
+        ({}, {"also": "a"}, "reading files"),
     ],
 )
 def test_a_save_that_makes_no_sense_is_refused(tmp_path, state, options, message):

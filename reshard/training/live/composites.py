@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -114,7 +115,9 @@ class Assembly:
     def share(self, box: Box, device: torch.device | str = "cpu", like: Any = None) -> torch.Tensor:
         found = [(own, common, read(like)) for own, read in self._pieces if (common := own.intersect(box))]
         with suppress(Exception):  # a subclass raises what it likes for a cut that it cannot make
-            cuts = sorted(((common, _cut(piece, common.within(own))) for own, common, piece in found), key=_first)
+            cuts = sorted(
+                ((common, _cut(piece, common.within(own))) for own, common, piece in found), key=itemgetter(0)
+            )
             return _mapped(_joined(cuts, box), partial(torch.Tensor.to, device=device, copy=True))
         self.lost_form |= any(has_parts(piece) for _, _, piece in found)
         out = torch.empty(box.lengths, dtype=found[0][2].dtype if found else None, device=device)
@@ -139,10 +142,6 @@ def check_covered(name: str, shape: Shape, boxes: Sequence[Box]) -> None:
         tile(shape, tuple(boxes))
     except CoverageError as error:
         raise ReshardError(f"Tensor {name!r} {error}. All ranks that hold a part of it must save it.") from None
-
-
-def _first(pair: tuple[Box, torch.Tensor]) -> Box:
-    return pair[0]
 
 
 def _outline(parts: dict[EntryPath, torch.Tensor]) -> dict[EntryPath, object]:

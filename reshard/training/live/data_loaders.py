@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
 from reshard.checkpoint.paths import outer_names
+from reshard.sharding.box import ceil_div
 from reshard.text import count
 
 _ADVICE = "it goes on from the saved position of one rank, and may skip or repeat samples"
@@ -22,7 +23,7 @@ def is_loader(value: object, state: object) -> bool:
     return not (isinstance(state, dict) and state.keys() & {"last_epoch", "base_lrs", "param_groups"})
 
 
-def out_of_reach(entries: Iterable[str], known: Collection[str]) -> list[str]:
+def known_by_state(entries: Iterable[str], known: Collection[str]) -> list[str]:
     """The names of the loaders of which the state has only the ``state_dict``, as a trainer's own may hold it."""
     found = (name for name in entries if name.endswith(_POSITIONS))
     unknown = (name for name in found if not any(outer in known for outer in outer_names(name)))
@@ -34,7 +35,7 @@ def _sampler(loader: object) -> DistributedSampler[Any] | None:
     return next((sampler for sampler in found if isinstance(sampler, DistributedSampler)), None)
 
 
-def ranks_of(loader: object, world_size: int) -> int:
+def sharing_ranks(loader: object, world_size: int) -> int:
     """How many ranks share the loader's samples."""
     sampler = _sampler(loader)
     return world_size if sampler is None else sampler.num_replicas
@@ -48,7 +49,7 @@ def forget_state_dict_call(loader: object) -> None:
 
 def resize(loader: object, state: Any, saved: int | None, world_size: int) -> str | None:
     """Move the position in ``state``. Returns what became of it, unless it stays right as it is."""
-    sampler, ranks = _sampler(loader), ranks_of(loader, world_size)
+    sampler, ranks = _sampler(loader), sharing_ranks(loader, world_size)
     if saved == ranks or (saved is None and sampler is None and ranks == 1):
         return None
     if saved is None:
@@ -62,7 +63,7 @@ def resize(loader: object, state: Any, saved: int | None, world_size: int) -> st
     finished = seen >= len(sampler.dataset) - (sampler.drop_last and len(sampler.dataset) % saved)  # type: ignore[arg-type]
     share = len(sampler) if finished else min(seen // ranks, len(sampler))
     for holder, key, unit in counters:
-        holder[key] = -(-share // unit)
+        holder[key] = ceil_div(share, unit)
     if finished:
         return f"{change}: its epoch is over"
     again = seen - share * ranks

@@ -15,6 +15,7 @@ from reshard.checkpoint.dtypes import Array, DType, dtype_named
 from reshard.checkpoint.tensor import Tensor, crop
 from reshard.engine.cuts import flat_bytes
 from reshard.engine.sink import Transfer
+from reshard.errors import ReshardError
 from reshard.sharding.box import Box
 from reshard.storage.blob import Blob, Bytes, Memory
 
@@ -26,6 +27,12 @@ _side_streams: dict[torch.device, Any] = {}
 def in_reach(tensor: torch.Tensor) -> bool:
     """Whether a tensor's values are what lies in host memory."""
     return tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg()
+
+
+def check_memory(name: str, tensor: torch.Tensor) -> None:
+    """Offloading frees a tensor's storage and keeps its shape. Touching it then would crash the process."""
+    if not tensor.untyped_storage().size() and tensor.numel():
+        raise ReshardError(f"The storage of {name!r} has been freed. Bring offloaded state back first.")
 
 
 class _Exposed:
@@ -45,7 +52,7 @@ class _Exposed:
 def array_of(tensor: torch.Tensor, dtype: DType) -> Array:
     """The memory of a tensor that is in reach and not empty, as bits."""
     if not tensor.data_ptr():
-        raise RuntimeError("A tensor's storage has been freed. Bring offloaded state back before saving or loading.")
+        raise ReshardError(f"A {type(tensor).__name__} of the state has no memory. Put a plain tensor in its place.")
     return np.asarray(_Exposed(tensor, dtype.itemsize)).view(dtype.bits)
 
 
@@ -176,6 +183,7 @@ def _upload(out: torch.Tensor, box: Box, elements: Array) -> None:
 
 def transfer_into(name: str, tensor: Tensor, box: Box, out: torch.Tensor) -> Transfer:
     """A box of a tensor into ``out``. Call ``follow_training`` on that before the transfer runs."""
+    check_memory(name, out)
     into = array_of(out, tensor.dtype) if in_reach(out) else partial(_upload, out.detach())
     return Transfer(name, crop(tensor, box), into)
 

@@ -19,7 +19,7 @@ Mark = list[Callable[[Any], bool]]
 _as_loaded: weakref.WeakKeyDictionary[Optimizer, dict[int, Mark]] = weakref.WeakKeyDictionary()
 
 
-def is_torchs(optimizer: Optimizer) -> bool:
+def is_builtin(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim.")
 
 
@@ -44,7 +44,7 @@ def of_others(owners: Owners | None, optimizer: Optimizer, parameters: Sequence[
         others = set(owners.without.get(team.position, ()))
         if team.position in owners.only:
             others = set(range(len(parameters))).difference(owners.only[team.position])
-    elif not is_torchs(optimizer) and any(map(state.get, parameters)):
+    elif not is_builtin(optimizer) and any(map(state.get, parameters)):
         others = {n for n, parameter in enumerate(parameters) if not state.get(parameter)}
     else:
         return set()

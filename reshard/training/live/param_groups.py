@@ -86,8 +86,12 @@ class OwnGroups:
 
     def __init__(self, state: State, path: EntryPath, groups: Sequence[Mapping[str, Any]]) -> None:
         self._path, self._groups = path, groups
-        found = (_lists(state.statefuls[own][""], own) for own in schedulers_of(state, state.optimizers[path][0]))
-        lists = {p: values for of in found for p, values in of if p[-1] in _PER_GROUP and len(values) == len(groups)}
+        lists = {
+            place: values
+            for scheduler in schedulers_of(state, state.optimizers[path][0])
+            for place, values in _lists(state.statefuls[scheduler][""], scheduler)
+            if place[-1] in _PER_GROUP and len(values) == len(groups)
+        }
         self._settings = [
             ({key: value for key, value in group.items() if key not in MEMBERS}, {p: v[n] for p, v in lists.items()})
             for n, group in enumerate(groups)

@@ -26,8 +26,8 @@ EXTRA_STATE = "_extra_state"
 class StateEntry(NamedTuple):
     path: EntryPath
     value: Any
-    root: Any  # the container in which
-    place: EntryPath  # leads to the value
+    root: Any  # a container around it
+    place: EntryPath  # the keys that lead from the root to the value
 
     def assign(self, value: object) -> None:
         assign(self.root, self.place, value)
@@ -54,7 +54,7 @@ def _has_own_name(value: object) -> bool:
     return isinstance(value, torch.Tensor | PerRank) or is_stateful(value)
 
 
-def any_own(hooks: Mapping[int, Any]) -> bool:
+def has_user_hooks(hooks: Mapping[int, Any]) -> bool:
     """Those of FSDP and activation checkpointing only reshard, and put back the names of wrappers."""
     for hook in hooks.values():
         if not (getattr(getattr(hook, "hook", hook), "__module__", None) or "").startswith("torch.distributed."):
@@ -64,7 +64,7 @@ def any_own(hooks: Mapping[int, Any]) -> bool:
 
 def _state_dict(module: nn.Module, inner: Iterable[nn.Module]) -> dict[str, Any]:
     """Detaching a DTensor is slow. But the user's code expects it, and may not take the keyword."""
-    hooked = any(any_own(each._state_dict_hooks) for each in inner if each._state_dict_hooks)
+    hooked = any(has_user_hooks(each._state_dict_hooks) for each in inner if each._state_dict_hooks)
     if hooked and not any(map(is_placed, module.parameters())):  # detaching would lose the fields that place one
         return module.state_dict()
     return module.state_dict(keep_vars=True) if type(module).state_dict is nn.Module.state_dict else module.state_dict()
@@ -168,7 +168,7 @@ class State:
         self.entries: dict[str, StateEntry] = {}
         self.modules: list[LiveModule] = []
         self.optimizers: dict[EntryPath, tuple[torch.optim.Optimizer, dict[str, Any]]] = {}
-        self.statefuls: dict[EntryPath, dict[str, Any]] = {}  # each one's state, under the key ""
+        self.statefuls: dict[EntryPath, dict[str, Any]] = {}  # each one's state in a holder, under the key ""
         self.objects: dict[EntryPath, Any] = {}  # the owners of those
         self.typed: dict[str, Any] = {}  # the containers that are no plain dicts
         # These hand each object its state. Inner ones come first, and those in a module's extra state count as modules.
@@ -181,18 +181,18 @@ class State:
         else:
             raise InvalidError(f'The state must be a dict such as {{"model": model}}, not a {type(state).__name__}.')
 
-    def add(self, path: EntryPath, root: Mapping[Any, Any], *, boxed: bool = False) -> None:
-        """Add the entries of ``root`` under ``path``. A box has one key, which is not part of their names."""
-        typed: list[tuple[EntryPath, Any]] = []
+    def add(self, path: EntryPath, root: Mapping[Any, Any], *, is_holder: bool = False) -> None:
+        """Add the entries of ``root`` under ``path``. A holder has one key, which is not part of their names."""
+        typed, skipped = list[tuple[EntryPath, Any]](), int(is_holder)
         for place, value in flatten(root, _has_own_name, typed):
-            inner = (*path, *place[boxed:])
+            inner = (*path, *place[skipped:])
             if not isinstance(value, torch.Tensor) and is_stateful(value):
                 self._open(inner, value)
             elif inner:
                 entry = StateEntry(inner, value, root, place)
                 if (other := self.entries.setdefault(flat_name(inner), entry)) is not entry:
                     raise ReshardError(f"The entries {list(other.path)} and {list(inner)} share a name. Rename one.")
-        self.typed |= {flat_name((*path, *place[boxed:])): container for place, container in typed}
+        self.typed |= {flat_name((*path, *place[skipped:])): container for place, container in typed}
 
     def _open(self, path: EntryPath, stateful: Any) -> None:
         if isinstance(stateful, nn.Module):
@@ -207,14 +207,14 @@ class State:
         if isinstance(stateful, torch.optim.Optimizer) and _is_by_position(state):
             self.optimizers[path] = stateful, state
             return
-        box = self.statefuls[path] = {"": state}
+        holder = self.statefuls[path] = {"": state}
         self.objects[path] = stateful
-        self.add(path, box, boxed=True)
-        self.object_restores.append(partial(_restore, path, stateful, box))
+        self.add(path, holder, is_holder=True)
+        self.object_restores.append(partial(_restore, path, stateful, holder))
 
 
-def _restore(path: EntryPath, stateful: Any, box: dict[str, Any]) -> None:
-    hand_to(flat_name(path), stateful, box[""])
+def _restore(path: EntryPath, stateful: Any, holder: dict[str, Any]) -> None:
+    hand_to(flat_name(path), stateful, holder[""])
 
 
 def hand_to(name: str, stateful: Any, state: object) -> None:

@@ -221,7 +221,10 @@ class Describer:
         boxes = tuple(Box(tuple(shard.metadata.shard_offsets), tuple(shard.metadata.shard_sizes)) for shard in shards)
         for box, shard in zip(boxes, shards, strict=True):
             if shard.tensor.dtype != dtype or (box.numel and tuple(shard.tensor.shape) != box.lengths):
-                raise InvalidError(f"Its shard {box} should be {dtype} of shape {list(box.lengths)}, and is not.")
+                raise InvalidError(
+                    f"Its shard {box} should be {dtype} of shape {list(box.lengths)}, and is {shard.tensor.dtype} of "
+                    f"shape {list(shard.tensor.shape)}. Correct the shard or its ShardMetadata."
+                )
         holding = self._holding(Claim(shape, boxes=boxes))
         return LiveTensor(holding, _dtype(dtype), [_unwrapped(shard.tensor) for shard in shards], value)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from reshard.checkpoint.objects import Opaque, RankValues, TensorValue, TorchVal
 from reshard.errors import InvalidError, ReshardError, warn
 from reshard.interop.torch_values import torch_value
 from reshard.sharding.metadata import LocalShard
-from reshard.training.live.memory import copy_of
+from reshard.training.live.memory import check_memory, copy_of
 from reshard.training.live.tensors import ORDINARY
 from reshard.training.per_rank import PerRank
 
@@ -29,12 +30,13 @@ def is_value(tensor: Any) -> bool:
     return type(tensor) in ORDINARY and bool(tensor.layout != torch.strided or tensor.is_quantized)
 
 
-def _stored_item(item: Any) -> object:
+def _stored_item(name: str, item: Any) -> object:
     if type(item) in _PLAIN:
         return item
     if is_value(item):
         raise _UnknownClassError("quantized tensor" if item.is_quantized else "sparse tensor")
     if type(item) in ORDINARY:
+        check_memory(name, item)
         return TensorValue(copy_of(item))
     if isinstance(item, torch.Tensor | LocalShard | PerRank):
         raise InvalidError(f"It holds a {type(item).__name__} that has no name of its own. Put that in a dict.")
@@ -45,14 +47,14 @@ def _stored_item(item: Any) -> object:
     if (type(item) is np.ndarray or isinstance(item, np.generic)) and is_plain_array(item):
         return item
     if type(item) is defaultdict:
-        return map_values(dict(item), _stored_item)
+        return map_values(dict(item), partial(_stored_item, name))
     raise _UnknownClassError(f"{type(item).__module__}.{type(item).__qualname__}")
 
 
 def stored_value(name: str, value: object, *, quiet: bool = False) -> object:
     """``value`` as something that ``reshard.checkpoint.objects`` can encode."""
     try:
-        return map_values(value, _stored_item)
+        return map_values(value, partial(_stored_item, name))
     except InvalidError as error:
         raise ReshardError(f"Cannot save the entry {name!r}. {error}") from None
     except _UnknownClassError as unknown:

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from reshard.checkpoint.dtypes import Array, DType
+from reshard.checkpoint.shards import in_memory
 from reshard.checkpoint.tensor import Alike, Computed, Tensor, crop
 from reshard.errors import ReshardError
-from reshard.sharding.box import Box
+from reshard.interop.torch_values import torch_dtype
+from reshard.sharding.box import Box, Shape
+from reshard.training.live.memory import copy_of
 from reshard.training.live.tensors import LiveTensor
 from reshard.transforms.cast import cast
 from reshard.transforms.reshape import reshape
@@ -30,15 +34,15 @@ def fitted(name: str, source: Tensor, target: LiveTensor, *, of_module: bool = F
     if shape is None:
         for box in boxes or ():
             if box.numel and not box.fits(source.shape):
-                raise ReshardError(f"The shard {box} lies outside {name!r}, whose shape is {list(source.shape)}.")
+                raise ReshardError(
+                    f"The shard {box} lies outside {name!r}, whose shape is {list(source.shape)}. Correct its "
+                    "ShardMetadata."
+                )
     elif of_module and not shape and source.shape == (1,):  # as torch once stored scalars
         source = reshape(source, ())
     elif shape != source.shape:
         if shape != source.unpadded_shape:
-            raise ReshardError(
-                f"Tensor {name!r} has the shape {list(source.shape)} in the checkpoint, and {list(shape)} in the "
-                "state. Build the model with the sizes that it was saved with, or leave the tensor out."
-            )
+            raise other_shape(name, source.shape, shape)
         source = crop(source, Box.whole(shape))
     if source.dtype is not target.dtype and not (source.dtype.is_castable and target.dtype.is_castable):
         if not (of_module and _may_convert(source.dtype, target)):
@@ -51,6 +55,24 @@ def fitted(name: str, source: Tensor, target: LiveTensor, *, of_module: bool = F
         if not local.is_contiguous() and any(n > 1 and not s for n, s in zip(local.shape, local.stride(), strict=True)):
             raise ReshardError(f"Cannot load into {name!r}, whose elements share memory after expand. Clone it first.")
     return cast(source, target.dtype, name)
+
+
+def other_shape(name: str, stored: Shape, live: Shape) -> ReshardError:
+    return ReshardError(
+        f"Tensor {name!r} has the shape {list(stored)} in the checkpoint, and {list(live)} in the state. Build the "
+        "model with the sizes that it was saved with, or leave the tensor out."
+    )
+
+
+def number_as(name: str, number: float, dtype: DType) -> Tensor:
+    """A stored number for a live scalar. Only a float of 16 bits or more may round it."""
+    with suppress(RuntimeError, OverflowError, ValueError):
+        scalar = torch.tensor(number, dtype=torch_dtype(dtype), device="cpu")
+        if dtype.is_castable or scalar.item() == number:
+            return in_memory(copy_of(scalar))
+    raise ReshardError(
+        f"Tensor {name!r} is {dtype} in the state, which cannot hold the stored value {number}. Give it a wider dtype."
+    )
 
 
 class _Exactly(Alike, Computed):

@@ -36,15 +36,15 @@ class Matching(PendingLoad):
         self._optimizers = [
             OptimizerLoad(state, path, stored, self.placer, self.modules, team) for path in state.optimizers
         ]
-        whole = set[int]()
+        replaced = set[int]()  # the identities of the states that are replaced whole
         for optimizer in self._optimizers:
             self.missing += optimizer.missing
             self._fill_targets(optimizer)
-            whole.update(self._follow_groups(optimizer))
+            replaced.update(self._follow_groups(optimizer))
         values = ValueMatching(self)
         values.move_loaders(others)
         for name in (*others, *tensors.later):
-            if id(state.entries[name].root) not in whole:
+            if id(state.entries[name].root) not in replaced:
                 values.match(name, state.entries[name])
 
     def _fill_targets(self, optimizer: OptimizerLoad) -> None:
@@ -53,13 +53,13 @@ class Matching(PendingLoad):
         optimizer.targets.clear()
 
     def _follow_groups(self, optimizer: OptimizerLoad) -> list[int]:
-        """Have each group's schedule follow its parameters. Returns the identities of the schedulers' boxes."""
+        """Have each group's schedule follow its parameters. Returns the identities of the schedulers' holders."""
         if optimizer.origins is None:
             return []
-        boxes = [self.state.statefuls[path] for path in schedulers_of(self.state, optimizer.optimizer)]
-        boxes = [box for box in boxes if self.stored.has(self.objects[id(box), ""].name)]
-        for box in boxes:
-            load = self.objects[id(box), ""]
+        holders = [self.state.statefuls[path] for path in schedulers_of(self.state, optimizer.optimizer)]
+        holders = [holder for holder in holders if self.stored.has(self.objects[id(holder), ""].name)]
+        for holder in holders:
+            load = self.objects[id(holder), ""]
             saved = self.stored.tree(load.name)
             self._unmoved += regroup(load.name, saved, load.live, optimizer.origins, optimizer.stored_groups)
             load.replace_all(saved)
@@ -68,7 +68,7 @@ class Matching(PendingLoad):
         for name, entry in self.state.entries.items():
             if name.endswith(("base_lrs", "base_values")) and not any(entry.path[: len(p)] == p for p in linked):
                 self._unmoved.append(name)
-        return list(map(id, boxes))
+        return list(map(id, holders))
 
     def adopt(self, unclaimed: set[str]) -> None:
         """Give objects what is stored under their names and their fresh state lacks. This may add to ``fills``."""
@@ -79,7 +79,7 @@ class Matching(PendingLoad):
             self._fill_targets(optimizer)
         for load in sorted(self.objects.values(), key=lambda load: -len(load.name)):  # the inner ones first
             spare = (name for name in self.stored.below(load.name) if name in unclaimed)
-            load.adopt([name for name in spare if not self.other_stages.own(name, unclaimed)], self.read)
+            load.adopt([name for name in spare if not self.other_stages.includes(name, unclaimed)], self.read)
         for module in self.modules:
             module.offer(self.stored_prefix(module.module.path), unclaimed, self._offered)
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from reshard.checkpoint.paths import flat_name, joined_name, outer_names
-from reshard.training.live.state import EXTRA_STATE, LiveModule, any_own
+from reshard.training.live.state import EXTRA_STATE, LiveModule, has_user_hooks
 from reshard.training.live.tensors import Describer
 from reshard.training.loading.tree import CheckpointTree
 
@@ -25,19 +25,19 @@ class ModuleLoad:
         usual = nn.Module._load_from_state_dict
         for name, inner in module.inner.items():
             before, after = inner._load_state_dict_pre_hooks, inner._load_state_dict_post_hooks
-            if type(inner)._load_from_state_dict is not usual or (before and any_own(before)):
+            if type(inner)._load_from_state_dict is not usual or (before and has_user_hooks(before)):
                 self._hooked.append(name)
-            elif after and any_own(after):
+            elif after and has_user_hooks(after):
                 self._lenient.append(name)
         if getattr(module.module.load_state_dict, "__func__", None) is not nn.Module.load_state_dict:
             self._hooked.append("")
         self._scopes = {module.plain_module(name): name for name in self._hooked}
-        self.copied = self._names_below(self._hooked)
+        self.copied = self._names_below(self._hooked)  # the entries that are handed over, and not filled in place
         self.deciding = self.copied | self._names_below(self._lenient)  # the module says if these are missing
-        self.absent: set[str] = set()
+        self.absent: set[str] = set()  # the keys of those that are not stored
         self._offered: dict[str, list[str]] = {}  # the stored names behind each key
-        self.missing: list[str] = []
-        self.taken: list[str] = []
+        self.missing: list[str] = []  # once it has loaded: the absent entries that it has not forgiven
+        self.taken: list[str] = []  # and the offered ones that it has used
 
     def _names_below(self, modules: list[str]) -> set[str]:
         scopes = set(map(self.module.plain_module, modules))

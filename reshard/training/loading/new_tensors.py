@@ -157,7 +157,7 @@ class OtherStages:
         stored = {n.removeprefix(f"{name}."): n for name in self._modules if name for n in self._stored.below(name)}
         return {key: name for key, name in stored.items() if key not in own}
 
-    def own(self, name: str, unclaimed: Collection[str] = ()) -> bool:
+    def includes(self, name: str, unclaimed: Collection[str] = ()) -> bool:
         """Whether the entry is theirs. It is not if the weight is among those that no rank has."""
         weights = self._weights
         return bool(weights) and any(run in weights and weights[run] not in unclaimed for run in _runs_of_keys(name))

@@ -11,6 +11,7 @@ from reshard.checkpoint.notes import CONTAINERS
 from reshard.checkpoint.paths import EntryPath, flat_name, joined_name
 from reshard.training.live.state import EXTRA_STATE, StateEntry, assign
 from reshard.training.live.tensors import is_tensor
+from reshard.training.loading.tree import CheckpointTree
 
 _ABSENT = object()
 _TEXT_KEYS = ("dcp", "megatron", "orbax")  # the formats that turn every key into text

@@ -99,7 +99,7 @@ class OptimizerLoad:
             return {n for n, parameter in zip(numbers, parameters, strict=True) if id(parameter) not in local}, False
         as_saved = noted and [self._keys[n] for n in numbers] == list(self._group_of)
         others = owners.of_others(noted if as_saved else None, optimizer, parameters, team)
-        return {numbers[position] for position in others}, bool(noted) or not owners.is_torchs(optimizer)
+        return {numbers[position] for position in others}, bool(noted) or not owners.is_builtin(optimizer)
 
     def adopt(self, unclaimed: set[str]) -> None:
         """Add the state that turns out to have no owner, and what belongs to no parameter."""
@@ -249,16 +249,16 @@ class OptimizerLoad:
             return torch.zeros_like(parameter, dtype=dtype, requires_grad=False)  # nothing fills its padding
         if tuple(parameter.shape) in (shape, stored.shape):
             # Other trainers' moments are flat or whole for reasons of their own, and only a job's checkpoint has notes.
-            is_moment = key in _ELEMENTWISE and (owners.is_torchs(self.optimizer) or not self._stored.notes.modules)
+            is_moment = key in _ELEMENTWISE and (owners.is_builtin(self.optimizer) or not self._stored.notes.modules)
             if is_moment or not isinstance(parameter, DTensor) or not self._placer.was_plain(stored, parameter):
                 return _empty_like(parameter, dtype)
-        elif key in _ELEMENTWISE and self._loads_as_torch and owners.is_torchs(self.optimizer):
+        elif key in _ELEMENTWISE and self._loads_as_torch and owners.is_builtin(self.optimizer):
             raise ReshardError(
                 f"{name!r} has the shape {list(shape)}, but its parameter has {list(parameter.shape)}. "
                 "Build the model and the optimizer as they were built then."
             )
         if isinstance(parameter, DTensor):
-            return self._placer.beside(name, stored, dtype, parameter, by_torch=owners.is_torchs(self.optimizer))
+            return self._placer.beside(name, stored, dtype, parameter, by_torch=owners.is_builtin(self.optimizer))
         return torch.empty(shape, dtype=dtype, device=parameter.device)
 
     def restore(self) -> None:
@@ -279,7 +279,10 @@ class OptimizerLoad:
         if self._watched:
             owners.watch(optimizer, parameters_of(optimizer))
         if self._narrowed:
-            warn(f"The state of {self._name!r} was rounded to the dtype of its parameters: {some(self._narrowed, 2)}.")
+            warn(
+                f"The state of {self._name!r} was rounded to the dtype of its parameters: {some(self._narrowed, 2)}. "
+                "To keep it exact, build the model in the dtype of that state."
+            )
 
 
 def _can_hold(tensor: torch.Tensor, stored: Tensor) -> bool:

@@ -38,7 +38,7 @@ class PendingLoad:
         self.has_numbers = stored.checkpoint.format in ("zarr", "dcp", "torch")
         staged = {self.stored_prefix(module.path): module for module in state.modules if team.size > 1}
         self.other_stages = OtherStages(stored, staged)
-        self.objects = {(id(box), ""): self._object(path, box, "") for path, box in state.statefuls.items()}
+        self.objects = {(id(holder), ""): self._object(path, holder, "") for path, holder in state.statefuls.items()}
         for module in state.modules:
             for key in module.extra_keys():
                 self.objects[id(module.state), key] = self._object((*module.path, key), module.state, key)
@@ -69,7 +69,7 @@ class PendingLoad:
             name,
             lambda inner, source: self.fill(inner, source, self.placer.empty(inner, source)),
             self.placer.assembled,
-            self.other_stages.own,
+            self.other_stages.includes,
         )
 
     def lacks(self, name: str, entry: StateEntry) -> None:

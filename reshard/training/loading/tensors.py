@@ -17,14 +17,13 @@ from reshard.checkpoint.tensor import Tensor
 from reshard.errors import ReshardError
 from reshard.interop.torch_values import torch_dtype
 from reshard.models.ties import HEAD, with_tied_head
-from reshard.sharding.box import Box
+from reshard.sharding.box import Box, Shape
 from reshard.text import brief
 from reshard.training.live.composites import Assembly, has_parts, local_of
-from reshard.training.live.memory import copy_of
 from reshard.training.live.state import EXTRA_STATE, StateEntry
 from reshard.training.live.tensors import LiveTensor, is_placed, is_tensor
 from reshard.training.live.values import is_value, saved_per_rank
-from reshard.training.loading.fit import Fill, fitted
+from reshard.training.loading.fit import Fill, fitted, number_as, other_shape
 from reshard.training.loading.new_tensors import shape_of
 from reshard.training.loading.objects import ObjectLoad
 from reshard.training.loading.pending import PendingLoad
@@ -73,7 +72,7 @@ class TensorMatching:
         stored, entry, name = self._stored, self._entries[name], self._load.stored_name(name)
         if name in stored.checkpoint.tensors:
             return stored.tensor(name)
-        if not stored.has(name) or name not in stored:
+        if not stored.has(name) or name not in stored:  # asking opens a dict that is stored as one value
             return None
         value = stored.raw(name)
         if isinstance(value, RankValues):
@@ -83,7 +82,7 @@ class TensorMatching:
         if self._load.has_numbers and self._load.owner(entry):
             return None
         if isinstance(value, int | float) and (target.dtype.is_castable or isinstance(value, int)):
-            return in_memory(copy_of(torch.tensor(value, dtype=torch_dtype(target.dtype), device="cpu")))
+            return number_as(name, value, target.dtype)
         return None
 
     def _implied_head(self, name: str) -> Tensor | None:
@@ -203,11 +202,10 @@ class TensorMatching:
         else:
             raise refusal
 
-    def _assemble(self, name: str, assembly: Assembly, shape: object, parts: Callable[[], Mapping[Box, Any]]) -> None:
-        if shape not in (None, assembly.shape):
-            raise ReshardError(
-                f"Tensor {name!r} has the shape {list(assembly.shape)} in the checkpoint, and another in the state. "
-                "Build the model with the sizes that it was saved with, or leave the tensor out."
-            )
+    def _assemble(
+        self, name: str, assembly: Assembly, shape: Shape | None, parts: Callable[[], Mapping[Box, Any]]
+    ) -> None:
+        if shape is not None and shape != assembly.shape:
+            raise other_shape(name, assembly.shape, shape)
         assembly.check()
         self._load.changes.append(lambda: assembly.fill(parts()))

@@ -161,10 +161,10 @@ class CheckpointTree:
                 return assemble(value)
             value = live_value(name, value, allow_pickle=self.allow_pickle)
             return assemble(Assembly.of(name, value)) if has_parts(value) else value
-        box: dict[str, Any] = {}
+        holder: dict[str, Any] = {}
         for inner in filterfalse(skip, self.below(name)) if skip else self.below(name):
-            assign(box, ("", *self.place(inner, name)), self.tree(inner, make_tensor, assemble))
-        return box.get("", {})
+            assign(holder, ("", *self.place(inner, name)), self.tree(inner, make_tensor, assemble))
+        return holder.get("", {})
 
     def place(self, name: str, prefix: str) -> EntryPath:
         """The keys that lead from ``prefix`` to the entry ``name``."""

@@ -103,7 +103,7 @@ class ValueMatching:
             if data_loaders.is_loader(owner, load.live) and self._stored.has(load.name):
                 load.last_step = partial(self._resize, load.name, owner)
                 known.add(load.name)
-        for name in data_loaders.out_of_reach(map(self._load.stored_name, values), known):
+        for name in data_loaders.known_by_state(map(self._load.stored_name, values), known):
             if self._stored.has(name):
                 self._resize(name, None, None)
 

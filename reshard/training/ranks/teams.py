@@ -48,8 +48,10 @@ def own_rank() -> int:
 def ranks_of(group: dist.ProcessGroup | None) -> tuple[int, ...]:
     if not is_distributed():
         return (0,)
-    if group is not None and not isinstance(group, dist.ProcessGroup):
+    if isinstance(group, int):  # which new_group gives to the ranks outside it
         raise InvalidError(f"Rank {own_rank()} is not in the given process_group. Only its members may make this call.")
+    if not isinstance(group, dist.ProcessGroup | None):
+        raise InvalidError(f"process_group is a {type(group).__name__}. Give a ProcessGroup, such as mesh.get_group().")
     return tuple(dist.get_process_group_ranks(group or dist.group.WORLD))
 
 

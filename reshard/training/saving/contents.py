@@ -27,6 +27,7 @@ from reshard.training.per_rank import PerRank
 from reshard.training.ranks.distribution import Distribution, Roster, roster_of
 
 Kind = Literal["shared", "per rank", "members"]  # members: a list to which each pipeline stage adds its parameters
+_KINDS = {"shared": "a plain value", "per rank": "a PerRank", "members": "a list of parameter names"}
 
 
 class Value(NamedTuple):
@@ -140,8 +141,9 @@ def contents_of(state: State, rank: int, team: Team | None = None) -> Contents:
         contents.add(name, path, value, members=name in members)
     if team:
         _note_containers(contents, state, team)
-    for name, (_, tensor) in () if team else contents.composites.items():
-        contents.describer.describe(name, tensor)  # which refuses it
+    else:
+        for name, (_, tensor) in contents.composites.items():
+            contents.describer.describe(name, tensor)  # which refuses it
     return contents
 
 
@@ -175,8 +177,8 @@ def _note_containers(contents: Contents, state: State, team: Team) -> None:
     for path, owner in state.objects.items():
         if data_loaders.is_loader(owner, state.statefuls[path][""]):
             contents.loaders[flat_name(path)] = owner
-    contents.loaders |= dict.fromkeys(data_loaders.out_of_reach(contents.values, contents.loaders))
-    notes.loaders = {name: data_loaders.ranks_of(loader, team.size) for name, loader in contents.loaders.items()}
+    contents.loaders |= dict.fromkeys(data_loaders.known_by_state(contents.values, contents.loaders))
+    notes.loaders = {name: data_loaders.sharing_ranks(loader, team.size) for name, loader in contents.loaders.items()}
 
 
 def merge_values(a: Values, b: Values, *, take_first: bool) -> Values:
@@ -189,7 +191,10 @@ def _merged(name: str, a: Value, b: Value, take_first: bool) -> Value:
     if a.kind == b.kind == "members":
         return a._replace(forms=[list(dict.fromkeys(a.forms[0] + b.forms[0]))])
     if a.kind != b.kind:
-        raise ReshardError(f"The entry {name!r} is of one kind on rank {a.rank}, and of another on rank {b.rank}.")
+        raise ReshardError(
+            f"The entry {name!r} is {_KINDS[a.kind]} on rank {a.rank}, and {_KINDS[b.kind]} on rank {b.rank}. Make it "
+            "the same on all ranks, or give each its own name."
+        )
     if not take_first and repr(a.forms) != repr(b.forms):  # as text, or 1 and True would be the same
         raise ReshardError(
             f"The entry {name!r} is {brief(a.decoded())} on rank {a.rank}, and {brief(b.decoded())} on rank {b.rank}. "
@@ -202,7 +207,10 @@ def complete_values(values: Values, tensors: Mapping[str, object], size: int) ->
     """Refuses what does not add up once all ranks are heard."""
     for name, value in values.items():
         if name in tensors and value.forms != [[]]:  # a rank with no shard of a tensor has an empty list of them
-            raise ReshardError(f"The entry {name!r} is a tensor on some ranks, but not on rank {value.rank}.")
+            raise ReshardError(
+                f"The entry {name!r} is a tensor on some ranks, but not on rank {value.rank}. Leave it out where there "
+                "is no tensor, or wrap it in PerRank on all ranks."
+            )
         if value.kind == "per rank" and len(value.forms) != size:
             raise ReshardError(f"Only some ranks have the PerRank entry {name!r}. Give the others PerRank(None).")
     return {name: value for name, value in values.items() if name not in tensors}

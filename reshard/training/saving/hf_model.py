@@ -81,5 +81,6 @@ def _warn_of(relation: str, names: list[str], twin: Pretrained) -> None:
     if names:
         warn(
             f"The folder {relation} {count(len(names), 'tensor')} of {twin.name}: {some(names, 3)}. "
-            "transformers will not load it as the model that was saved."
+            "transformers will not load it as the model that was saved. Check include=, exclude= and rename=, and that "
+            "the config still describes the model."
         )

@@ -21,6 +21,7 @@ from reshard.endpoints.reading import (
     check_reading,
     patterns,
 )
+from reshard.endpoints.sources import FILE_OPTIONS
 from reshard.endpoints.writing import check_write_options
 from reshard.engine.budget import size_in_bytes
 from reshard.errors import InvalidError, warn
@@ -34,8 +35,13 @@ from reshard.transforms.moves import renamed
 from reshard.transforms.quantization.claims import with_true_claims
 
 _RENAMING = ("strip_prefix", "rename", "recipe")
-_NAMING = ("include", "exclude", "dequantize", "quantize", *_RENAMING)
-_FOR_FILES = ("from_layout", "missing_chunks", "also")
+_TILE_BY_TILE = ("replicas", "dtype", "keep_dtype", "config")  # the reading options that add, drop and move nothing
+
+
+def check_live_reading(reading: ReadOptions) -> None:
+    check_reading(reading)
+    for option in filter(reading.get, FILE_OPTIONS):
+        raise InvalidError(f"{option} is an option for reading files, and does not apply to live state. Leave it out.")
 
 
 @dataclass
@@ -56,9 +62,7 @@ class Output:
         max_shard_size: int | str | None = None,
         assets_from: PathLike | None = None,
     ) -> Output:
-        check_reading(reading)
-        for option in reading.keys() & _FOR_FILES:
-            raise InvalidError(f"{option} is an option for reading files, and does not apply to saving. Leave it out.")
+        check_live_reading(reading)
         format = target_format(to or None, base_name(path), default="zarr")
         shard_size = None if max_shard_size is None else size_in_bytes(max_shard_size, "max_shard_size")
         options = WriteOptions(packed, shard_size)
@@ -78,7 +82,7 @@ class Output:
     @property
     def is_native(self) -> bool:
         """Whether each rank writes just the tiles that it holds."""
-        return self.format.name == "zarr" and not any(map(self.reading.get, _NAMING))
+        return self.format.name == "zarr" and all(key in _TILE_BY_TILE for key, given in self.reading.items() if given)
 
     def note_models(self, state: State) -> None:
         if self.format.name == "hf":
@@ -124,7 +128,7 @@ def _only_below(checkpoint: Checkpoint, prefix: str) -> Checkpoint:
     if others := [name for name in checkpoint.names if not name.startswith(prefix)]:
         warn(
             f"A Hugging Face folder holds only the model. Left out {count(len(others), 'entry', 'entries')}: "
-            f"{some(others)}."
+            f"{some(others)}. To resume from them, save the state in another format too."
         )
     model = checkpoint.without(set(others))
     return renamed(model, {name: name.removeprefix(prefix) for name in model.entries})

@@ -29,7 +29,7 @@ from reshard.storage.staging import LocalTarget
 from reshard.storage.threads import share
 from reshard.text import some
 from reshard.training.live.composites import check_covered
-from reshard.training.live.memory import Snapshot, TileKey, checksum, lend
+from reshard.training.live.memory import Snapshot, TileKey, check_memory, checksum, lend
 from reshard.training.live.param_groups import united
 from reshard.training.live.tensors import Candidates, common_candidates
 from reshard.training.ranks.agreement import check_same, outline_of, same_or
@@ -138,6 +138,9 @@ class Saving:
         for name in sorted(arrival.composites):
             contents.add_pieces(name)
         contents.remove({name for name in arrival.touched if contents.touched.get(name) is False})  # stale copies
+        for name, live in contents.tensors.items():
+            for local in live.locals:
+                check_memory(name, local)
         self._roster = contents.roster(take_first=self._take_first)
         return self._roster != self._kept.roster
 

@@ -47,10 +47,10 @@ def encode_roster(roster: Roster) -> EncodedRoster:
     }
 
 
-def decode_roster(plain: EncodedRoster) -> Roster:
+def decode_roster(encoded: EncodedRoster) -> Roster:
     return {
         _decode_schema(schema): [{_decode_claim(claim): ranks for claim, ranks in each.items()} for each in claims]
-        for schema, claims in plain.items()
+        for schema, claims in encoded.items()
     }
 
 
@@ -58,7 +58,7 @@ def encode_candidates(describer: Describer) -> EncodedCandidates:
     return {repr(key): list(map(_encode_spec, specs)) for key, specs in describer.candidates.items()}
 
 
-def common(a: EncodedCandidates, b: EncodedCandidates) -> EncodedCandidates:
+def common_candidates(a: EncodedCandidates, b: EncodedCandidates) -> EncodedCandidates:
     return a | {key: [spec for spec in specs if spec in a.get(key, specs)] for key, specs in b.items()}
 
 

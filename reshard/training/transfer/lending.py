@@ -15,12 +15,11 @@ from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.notes import Notes
 from reshard.checkpoint.tensor import Tensor
 from reshard.distributed.team import Team
-from reshard.endpoints.reading import ReadOptions, apply_reading, check_reading
-from reshard.endpoints.sources import FILE_OPTIONS
+from reshard.endpoints.reading import ReadOptions, apply_reading
 from reshard.errors import InvalidError, ReshardError
 from reshard.formats import hf
 from reshard.formats.base import WriteOptions
-from reshard.training.live.memory import checksum, lend
+from reshard.training.live.memory import check_memory, checksum, lend
 from reshard.training.live.state import State
 from reshard.training.ranks.distribution import Distribution, Planned, Roster, distribution_of, merge_rosters
 from reshard.training.ranks.peers import Peers
@@ -32,24 +31,16 @@ from reshard.training.saving.contents import (
     live_checkpoint,
     merge_values,
 )
-from reshard.training.saving.output import Output
+from reshard.training.saving.output import Output, check_live_reading
 from reshard.training.transfer import encoding
 from reshard.training.transfer.messages import Parts
 
 _Seen = tuple[encoding.EncodedCandidates, bytes]  # and the values
 
 
-def check_live_reading(reading: ReadOptions) -> None:
-    check_reading(reading)
-    for option in filter(reading.get, FILE_OPTIONS):
-        raise InvalidError(f"{option} is an option for reading files, and does not apply to live state. Leave it out.")
-
-
-def check_memory(parts: Parts) -> None:
-    """torch's copies would crash the process."""
+def check_parts(parts: Parts) -> None:
     for (name, _), part in parts.items():
-        if not part.untyped_storage().size():
-            raise ReshardError(f"The storage of {name!r} has been freed. Bring offloaded state back first.")
+        check_memory(name, part)
 
 
 @dataclass
@@ -120,7 +111,7 @@ class Lender:
 
     def _merged(self, a: _Seen, b: _Seen) -> _Seen:
         values = merge_values(decode(a[1], type=Values), decode(b[1], type=Values), take_first=self._take_first)
-        return encoding.common(a[0], b[0]), encode(values)
+        return encoding.common_candidates(a[0], b[0]), encode(values)
 
     def _has_changed(self, candidates: encoding.EncodedCandidates) -> bool:
         encoding.settle(self._contents.describer, candidates)
@@ -137,7 +128,7 @@ class Lender:
         self.parts = {(tensors[n].name, box): part for n, live in held.items() for box, part in live.parts().items()}
 
     def _checksums(self) -> dict[str, tuple[int, int, str]]:
-        check_memory(self.parts)
+        check_parts(self.parts)
         checksums, rank = {}, self._team.rank
         for planned in (planned for planned in self.distribution.tensors if planned.compared):
             for tile, box in planned.spread.own:

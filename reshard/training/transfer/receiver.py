@@ -31,9 +31,10 @@ from reshard.training.loading.fit import fitted
 from reshard.training.loading.matching import Matching
 from reshard.training.loading.translating import with_names_in_memory
 from reshard.training.loading.tree import CheckpointTree
+from reshard.training.saving.output import check_live_reading
 from reshard.training.transfer import delta, encoding
 from reshard.training.transfer.demand import Demand, Want
-from reshard.training.transfer.lending import check_live_reading, check_memory
+from reshard.training.transfer.lending import check_parts
 from reshard.training.transfer.messages import Buffers, Message, Parts, interleaved, nothing
 from reshard.training.transfer.offer import Offer
 from reshard.training.transfer.offered import Staging, offered_checkpoint
@@ -140,7 +141,7 @@ class _Receiving(Side):
         line.send_value([message.order for message in self._messages[line.position]])
 
     def prepare(self) -> None:
-        check_memory(self._own)
+        check_parts(self._own)
         self._staging.allocate()
         torch.autograd.graph.increment_version([part for part in self._own.values() if not part.is_inference()])
         self._own |= self._staging.memory
@@ -193,7 +194,9 @@ class _Receiving(Side):
         devices = follow_training(self._own.values())
         if self._matching and self._computed:
             fills = self._matching.fills
-            transfers = [transfer_into(name, fills[name].source, box, self._own[name, box]) for name, box in self._computed]
+            transfers = [
+                transfer_into(name, fills[name].source, box, self._own[name, box]) for name, box in self._computed
+            ]
             run(Plan(transfers, Sharing.OWN), budget=Budget.within(cores=self._team.cores))
         for device in devices:
             torch.cuda.current_stream(device).synchronize()

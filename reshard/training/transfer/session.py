@@ -213,7 +213,7 @@ def _merged_unused(a: Unused, b: Unused) -> Unused:
 
 
 def _merged_findings(a: Findings, b: Findings) -> Findings:
-    candidates = a[1] | {job: encoding.common(a[1].get(job, {}), theirs) for job, theirs in b[1].items()}
+    candidates = a[1] | {job: encoding.common_candidates(a[1].get(job, {}), theirs) for job, theirs in b[1].items()}
     return _merged_unused(a[0], b[0]), candidates
 
 

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from functools import partial
+from itertools import repeat
 from typing import Literal, TypeGuard, Unpack
 
 import numpy as np
@@ -24,7 +25,7 @@ from reshard.engine.lookup import look_up
 from reshard.engine.plan import Plan, Sharing
 from reshard.engine.run import run
 from reshard.engine.sink import Transfer
-from reshard.errors import InvalidError
+from reshard.errors import InvalidError, ReshardError
 from reshard.interop.lazy import LazyTensor
 from reshard.interop.torch_values import torch_dtype, torch_tensor
 from reshard.training.live.state import State
@@ -61,7 +62,7 @@ def stream(
         if to is not None:
             raise InvalidError("to= is for a live model. For a checkpoint, use reshard.export, or rename= or recipe=.")
         checkpoint = apply_reading(open_any(source, reading)[0], reading)
-        _check(checkpoint)
+        _check_dtypes(checkpoint)
         look_up(list(checkpoint.distinct_tensors.values()))  # a consumer cannot undo half of a damaged checkpoint
         return _tensors(checkpoint, half, lambda transfers: run(Plan(transfers), budget=Budget.within(half)))
 
@@ -70,7 +71,7 @@ def stream(
 
     def outline() -> int:
         opened.append(checkpoint := lender.checkpoint()[0])
-        _check(checkpoint)
+        _check_dtypes(checkpoint)
         lender.lend()
         return outline_of(checkpoint, half)
 
@@ -90,9 +91,13 @@ def _is_stored(source: object) -> TypeGuard[SourceLike]:
     return isinstance(source, str | os.PathLike)
 
 
-def _check(checkpoint: Checkpoint) -> None:
-    for tensor in checkpoint.tensors.values():
-        torch_dtype(tensor.dtype)
+def _check_dtypes(checkpoint: Checkpoint) -> None:
+    """Before the first tensor, refuse a dtype that this torch lacks."""
+    for name, tensor in checkpoint.tensors.items():
+        try:
+            torch_dtype(tensor.dtype)
+        except ReshardError as error:
+            raise ReshardError(f"Cannot stream the tensor {name!r}. {error}") from None
 
 
 def _gather(team: Team, lender: Lender, name: str, seconds: float, max_memory: int, transfers: list[Transfer]) -> None:
@@ -123,4 +128,4 @@ def _tensors(checkpoint: Checkpoint, nbytes: int, read: Callable[[list[Transfer]
         arrays = {name: np.empty(tensors[name].shape, tensors[name].dtype.numpy) for name in batch}
         read([Transfer(name, tensors[name], bits(array)) for name, array in arrays.items()])
         for name in batch:
-            yield from zip(names[name], [torch_tensor(arrays.pop(name))] * len(names[name]), strict=True)
+            yield from zip(names[name], repeat(torch_tensor(arrays.pop(name))))  # no reference is kept
