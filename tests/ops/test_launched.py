@@ -2,7 +2,7 @@
 
 import json
 import os
-import subprocess
+import runpy
 import sys
 
 import pytest
@@ -11,6 +11,7 @@ import torch
 import reshard
 from reshard.distributed.launched import launch_of
 from reshard.engine import units
+from tests.support.ranks import exit_codes, forked
 from tests.support.s3 import HOST, free_ports
 from tests.support.tensors import assert_same_tensors
 
@@ -50,34 +51,44 @@ def folder(tmp_path):
     return tmp_path
 
 
-def run_all(folder, commands, frozen=None):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": folder}
-    processes = [subprocess.Popen(command, env=ENVIRONMENT | more, **pipes) for command, more in commands]
-    try:
-        return [
-            (*process.communicate(timeout=300), process.returncode)
-            for n, process in enumerate(processes)
-            if n != frozen
-        ]
-    finally:
-        for process in processes:
-            process.terminate()
-        if frozen is not None:
-            processes[frozen].kill()
-            processes[frozen].communicate()
+def python(folder, number, arguments, environment, fresh):
+    """Runs a script, or a module after ``-m``. Only a ``fresh`` interpreter does its own imports, and its own exit."""
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    for descriptor in (1, 2):
+        os.dup2(os.open(f"said-{number}-{descriptor}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
+    if fresh:
+        os.execv(sys.executable, [sys.executable, *arguments])
+    run, sys.argv = (runpy.run_module, arguments[1:]) if arguments[0] == "-m" else (runpy.run_path, arguments)
+    run(sys.argv[0], run_name="__main__")
+
+
+def run_all(folder, commands, *, frozen=None, fresh=False):
+    """The output, errors and exit status of each, but for the ``frozen`` one."""
+    calls = [(python, folder, n, command, ENVIRONMENT | more, fresh) for n, (command, more) in enumerate(commands)]
+    kept = [n for n in range(len(calls)) if n != frozen]
+    with forked(calls) as processes:
+        codes = exit_codes([processes[n] for n in kept], 300)
+        if None in codes:  # so that torchrun takes its workers along
+            for process in processes:
+                process.terminate()
+            exit_codes([processes[n] for n in kept], 60)
+    said = [[(folder / f"said-{n}-{descriptor}").read_text() for descriptor in (1, 2)] for n in kept]
+    return [(*texts, code) for texts, code in zip(said, codes, strict=True)]
 
 
 def two_nodes(folder, *arguments, restarts=0):
     [port] = free_ports(1)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--max-restarts={restarts}"]
+    torchrun = ["-m", "torch.distributed.run", "--nnodes=2", f"--max-restarts={restarts}"]
     torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint={HOST}:{port}", f"--local-addr={HOST}"]
     return run_all(folder, [([*torchrun, f"--rdzv-conf=is_host={node == 0}", *arguments], {}) for node in range(2)])
 
 
-def srun(folder, tasks, *arguments, frozen=None):
+def srun(folder, tasks, *arguments, **options):
     step = {"SLURM_STEP_NUM_TASKS": str(tasks), "SLURM_STEP_NODELIST": HOST, "MASTER_PORT": str(*free_ports(1))}
-    command = [sys.executable, "worker.py", *arguments]
-    return run_all(folder, [(command, step | {"SLURM_PROCID": str(n)}) for n in range(tasks)], frozen)
+    commands = [(["worker.py", *arguments], step | {"SLURM_PROCID": str(n)}) for n in range(tasks)]
+    return run_all(folder, commands, **options)
 
 
 def units_done(folder):
@@ -128,7 +139,8 @@ while len(glob.glob("ready-*")) < int(os.environ["SLURM_STEP_NUM_TASKS"]):
 @pytest.mark.parametrize("frozen", [0, 2])
 def test_a_frozen_worker_is_named_even_if_it_hosts_the_store(folder, impatient, monkeypatch, frozen):
     (folder / f"frozen-{frozen}").touch()
-    for _, error, status in srun(folder, 3, "convert", "in.pt", "out.safetensors", frozen=frozen):
+    # A thread that still waits for the frozen store must not spoil the interpreter's exit.
+    for _, error, status in srun(folder, 3, "convert", "in.pt", "out.safetensors", frozen=frozen, fresh=frozen == 0):
         assert (status, f"no sign of life from worker {frozen} for 4 seconds" in error) == (2, True), error
     monkeypatch.setattr(units, "MIN_UNIT_BYTES", UNIT)
     assert reshard.convert(folder / "in.pt", folder / "out.safetensors", resume=True).bytes_resumed

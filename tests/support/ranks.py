@@ -1,27 +1,73 @@
-"""Real gloo process groups. Ranks are forked from a server that has imported torch once, so they start at once."""
+"""Real gloo process groups. Ranks are forked from a server that has done their imports once, so they start at once."""
 
 import datetime
+import faulthandler
+import gc
 import multiprocessing
+import os
 import pickle
+import signal
 import tempfile
+import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from multiprocessing import connection
 from pathlib import Path
 
+_ROOT = Path(__file__).parents[2]
+_OUR_MODULES = [".".join(file.relative_to(_ROOT).with_suffix("").parts) for file in _ROOT.glob("reshard/**/[!_]*.py")]
+
+_lock = threading.Lock()  # multiprocessing loses an exit code if two threads look at its processes at once
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
-        "torch._dynamo",
-        "torch.distributed.checkpoint",
-        "torch.distributed.fsdp",
-        "torch.distributed.tensor.parallel",
+        "hypothesis.strategies",
         "pytest",
-        "reshard.training.load",
-        "reshard.training.save",
-        "reshard.training.transfer.receiver",
-        "reshard.training.transfer.sender",
+        "safetensors.torch",
+        "torch._dynamo",
+        "torch.distributed.checkpoint.state_dict",
+        "torch.distributed.fsdp",
+        "torch.distributed.run",
+        "torch.distributed.tensor.parallel",
+        "transformers.models.auto.modeling_auto",
+        "transformers.models.llama.modeling_llama",
+        *_OUR_MODULES,
     ]
 )
+
+
+def _child(function, *arguments):
+    gc.freeze()  # or a collection would walk, and so copy, all that the server has imported
+    function(*arguments)
+
+
+@contextmanager
+def forked(calls):
+    """A process for each module-level function and its arguments. Those that outlive the block are killed."""
+    processes = [_context.Process(target=_child, args=call) for call in calls]
+    with _lock:
+        for process in processes:
+            process.start()
+    try:
+        yield processes
+    finally:
+        with _lock:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def exit_codes(processes, timeout, *, until_failure=False):
+    """None for those that still run at the timeout."""
+    deadline = time.monotonic() + timeout
+    while True:
+        with _lock:
+            codes = [process.exitcode for process in processes]
+        running = [process.sentinel for process, code in zip(processes, codes, strict=True) if code is None]
+        if not running or (until_failure and any(codes)) or not connection.wait(running, deadline - time.monotonic()):
+            return codes
 
 
 def _rank_main(function, arguments, rank, world_size, folder, timeout, part_together):
@@ -29,6 +75,7 @@ def _rank_main(function, arguments, rank, world_size, folder, timeout, part_toge
     import torch.distributed as dist
 
     torch.set_num_threads(1)
+    faulthandler.register(signal.SIGUSR1, os.open(folder / f"stack-{rank}", os.O_WRONLY | os.O_CREAT))
     try:
         limit = datetime.timedelta(seconds=timeout)
         dist.init_process_group("gloo", f"file://{folder}/store", limit, world_size, rank)
@@ -45,24 +92,21 @@ def _rank_main(function, arguments, rank, world_size, folder, timeout, part_toge
 def run_ranks(world_size, function, *arguments, timeout=240, lost=None):
     """Call a module-level function on each rank, and return the results in rank order, but for the ``lost`` rank's."""
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        ranks = [
-            _context.Process(
-                target=_rank_main, args=(function, arguments, rank, world_size, folder, timeout, lost is None)
-            )
-            for rank in range(world_size)
-        ]
-        for process in ranks:
-            process.start()
-        deadline = time.monotonic() + timeout
-        kept = [rank for rank in range(world_size) if rank != lost]
-        while None in (codes := [ranks[rank].exitcode for rank in kept]) and not any(codes):
-            if time.monotonic() > deadline:
-                break
-            time.sleep(0.02)
-        for process in ranks:
-            process.kill()
-            process.join()
-        errors = "\n".join(path.read_text() for path in sorted(folder.glob("error-*")))
-        assert codes == [0] * len(kept), f"exit codes {codes}\n{errors}"
+        folder, kept = Path(name), [rank for rank in range(world_size) if rank != lost]
+        settings = world_size, folder, timeout, lost is None
+        with forked((_rank_main, function, arguments, rank, *settings) for rank in range(world_size)) as ranks:
+            codes = exit_codes([ranks[rank] for rank in kept], timeout, until_failure=True)
+            if None in codes and not any(codes):  # have those that hang write down where
+                for rank in (rank for rank, code in zip(kept, codes, strict=True) if code is None):
+                    os.kill(ranks[rank].pid, signal.SIGUSR1)
+                time.sleep(1)
+        notes = [path.read_text() for kind in ("error", "stack") for path in sorted(folder.glob(f"{kind}-*"))]
+        assert codes == [0] * len(kept), "\n".join([f"exit codes {codes}", *filter(None, notes)])
         return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in kept]
+
+
+def side_by_side(tmp_path_factory, function, cases):
+    """For launches that mostly wait out a timeout. Gives each case its folder, and the future of its call there."""
+    folders = {case: tmp_path_factory.mktemp(function.__name__) for case in cases}
+    with ThreadPoolExecutor(3) as pool:
+        return {case: (folder, pool.submit(function, folder, *case)) for case, folder in folders.items()}

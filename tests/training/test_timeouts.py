@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import reshard
-from tests.support.ranks import run_ranks
+from tests.support.ranks import run_ranks, side_by_side
 from tests.support.training import all_rows, error_of, own_rows
 
 TIMEOUT = 2
@@ -71,28 +71,36 @@ def meet_fault(folder, call, operation, fault, culprit):
     return [error_of(call, state, folder, timeout=TIMEOUT), error_of(save, state, folder)]
 
 
-@pytest.mark.parametrize(
-    ("call", "operation", "fault", "culprit", "words"),
-    [
-        (save, "pwrite", freeze, 0, SILENT),
-        (save, "pwrite", freeze, 3, SILENT),
-        (save, "pwrite", hang, 2, STUCK),
-        (save, "rename", hang, 0, STUCK),
-        (save, "pwrite", die, 3, GONE),
-        (export, "pwrite", freeze, 0, SILENT),
-        (export, "pwrite", hang, 0, STUCK),
-        (save_while_training, "pwrite", freeze, 2, SILENT),
-        (save_while_training, "pwrite", hang, 1, STUCK),
-        (load, "preadv", freeze, 1, SILENT),
-        (load_shared, "preadv", hang, 3, STUCK),
-    ],
-    ids=lambda value: getattr(value, "__name__", str(value)[:7]),
-)
-def test_the_others_name_a_rank_that_stops(tmp_path, call, operation, fault, culprit, words):
-    for errors in run_ranks(4, meet_fault, tmp_path, call, operation, fault, culprit, lost=culprit):
+FAULTS = [
+    (save, "pwrite", freeze, 0, SILENT),
+    (save, "pwrite", freeze, 3, SILENT),
+    (save, "pwrite", hang, 2, STUCK),
+    (save, "rename", hang, 0, STUCK),
+    (save, "pwrite", die, 3, GONE),
+    (export, "pwrite", freeze, 0, SILENT),
+    (export, "pwrite", hang, 0, STUCK),
+    (save_while_training, "pwrite", freeze, 2, SILENT),
+    (save_while_training, "pwrite", hang, 1, STUCK),
+    (load, "preadv", freeze, 1, SILENT),
+    (load_shared, "preadv", hang, 3, STUCK),
+]
+
+
+@pytest.fixture(scope="module")
+def faults(tmp_path_factory):
+    def launch(folder, call, operation, fault, culprit, _):
+        return run_ranks(4, meet_fault, folder, call, operation, fault, culprit, lost=culprit)
+
+    return side_by_side(tmp_path_factory, launch, FAULTS)
+
+
+@pytest.mark.parametrize("case", FAULTS, ids=lambda case: f"{case[0].__name__}-{case[1]}-{case[2].__name__}-{case[3]}")
+def test_the_others_name_a_rank_that_stops(faults, case):
+    (folder, launched), (*_, culprit, words) = faults[case], case
+    for errors in launched.result():
         assert all(words.format(culprit) in error for error in errors), errors
-    assert not list(tmp_path.glob("next*"))
-    assert torch.equal(reshard.open(tmp_path / "good")["w"][...], all_rows(range(4)))
+    assert not list(folder.glob("next*"))
+    assert torch.equal(reshard.open(folder / "good")["w"][...], all_rows(range(4)))
 
 
 def stay_away(folder, met):
@@ -107,10 +115,13 @@ def stay_away(folder, met):
     return dist.get_rank() < 3 and error_of(load, state, folder, process_group=group)
 
 
-@pytest.mark.parametrize("met", [False, True])
-def test_a_rank_that_never_calls_is_given_up_after_the_groups_timeout(tmp_path, met):
-    for error in run_ranks(4, stay_away, tmp_path, met, lost=1)[:2]:
-        assert SILENT.format(1) in error
+def test_a_rank_that_never_calls_is_given_up_after_the_groups_timeout(tmp_path_factory):
+    def launch(folder, met):
+        return run_ranks(4, stay_away, folder, met, lost=1)
+
+    for _, launched in side_by_side(tmp_path_factory, launch, [(False,), (True,)]).values():
+        for error in launched.result()[:2]:
+            assert SILENT.format(1) in error
 
 
 def hang_everywhere(folder):

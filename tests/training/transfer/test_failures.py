@@ -16,6 +16,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import reshard
 from reshard.distributed.joint_team import Line
 from tests.support.jobs import Ranks, assert_holds, cut, in_threads, run_jobs, weights
+from tests.support.ranks import side_by_side
 from tests.support.training import error_of
 
 TIMEOUT = 3
@@ -138,26 +139,32 @@ def meet_fault(store, sends, fault, midway, culprit):
     return errors
 
 
-@pytest.mark.parametrize(
-    ("side", "culprit", "fault", "midway", "words"),
-    [
-        ("sender", 0, die, True, "lost contact with rank 0 of the sender"),
-        ("receiver", 1, die, True, "lost contact with rank 1 of the receiver"),
-        ("sender", 1, die, False, "lost contact with rank 1 of the sender"),
-        ("sender", 1, freeze, True, "no sign of life from rank 1 of the sender for 3 seconds"),
-        ("receiver", 0, freeze, True, "no sign of life from rank 0 of the receiver for 3 seconds"),
-        ("receiver", 1, freeze, False, "no sign of life from rank 1 of the receiver for 3 seconds"),
-        ("sender", 0, hang, True, "the work of rank 0 of the sender has made no progress"),
-        ("receiver", 0, fail, True, "lost contact with rank 0 of the receiver"),
-    ],
-    ids=lambda value: getattr(value, "__name__", str(value)[:8]),
-)
-def test_the_others_name_a_lost_rank_and_say_whether_the_weights_are_mixed(
-    tmp_path, side, culprit, fault, midway, words
-):
-    lost = {name: culprit if name == side else None for name in ("sender", "receiver")}
-    jobs = [Ranks(2, meet_fault, (name == "sender", fault, midway, rank), rank) for name, rank in lost.items()]
-    errors = [error for job in run_jobs(tmp_path, *jobs) for rank in job for error in rank]
+FAULTS = [
+    ("sender", 0, die, True, "lost contact with rank 0 of the sender"),
+    ("receiver", 1, die, True, "lost contact with rank 1 of the receiver"),
+    ("sender", 1, die, False, "lost contact with rank 1 of the sender"),
+    ("sender", 1, freeze, True, "no sign of life from rank 1 of the sender for 3 seconds"),
+    ("receiver", 0, freeze, True, "no sign of life from rank 0 of the receiver for 3 seconds"),
+    ("receiver", 1, freeze, False, "no sign of life from rank 1 of the receiver for 3 seconds"),
+    ("sender", 0, hang, True, "the work of rank 0 of the sender has made no progress"),
+    ("receiver", 0, fail, True, "lost contact with rank 0 of the receiver"),
+]
+
+
+@pytest.fixture(scope="module")
+def faults(tmp_path_factory):
+    def launch(folder, side, culprit, fault, midway, _):
+        lost = {name: culprit if name == side else None for name in ("sender", "receiver")}
+        jobs = [Ranks(2, meet_fault, (name == "sender", fault, midway, rank), rank) for name, rank in lost.items()]
+        return run_jobs(folder, *jobs)
+
+    return side_by_side(tmp_path_factory, launch, FAULTS)
+
+
+@pytest.mark.parametrize("case", FAULTS, ids=lambda case: f"{case[0]}-{case[1]}-{case[2].__name__}-{case[3]}")
+def test_the_others_name_a_lost_rank_and_say_whether_the_weights_are_mixed(faults, case):
+    (_, launched), (*_, midway, words) = faults[case], case
+    errors = [error for job in launched.result() for rank in job for error in rank]
     assert len(errors) == 6
     for error in errors:
         assert words in error, errors
