@@ -15,12 +15,12 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from reshard.checkpoint.paths import EntryPath, IntKey, flat_name, flatten, joined_name
 from reshard.distributed.team import explain
 from reshard.errors import InvalidError, ReshardError
+from reshard.models.names import EXTRA_STATE
 from reshard.models.wrappers import WRAPPERS
 from reshard.training.live.tensors import is_placed
 from reshard.training.per_rank import PerRank
 
 _PARALLEL = (DistributedDataParallel, DataParallel)
-EXTRA_STATE = "_extra_state"
 
 
 class StateEntry(NamedTuple):

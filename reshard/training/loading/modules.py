@@ -12,7 +12,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from reshard.checkpoint.paths import flat_name, joined_name, outer_names
-from reshard.training.live.state import EXTRA_STATE, LiveModule, has_user_hooks
+from reshard.models.names import EXTRA_STATE
+from reshard.training.live.state import LiveModule, has_user_hooks
 from reshard.training.live.tensors import Describer
 from reshard.training.loading.tree import CheckpointTree
 

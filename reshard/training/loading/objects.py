@@ -9,7 +9,8 @@ from typing import Any
 
 from reshard.checkpoint.notes import CONTAINERS
 from reshard.checkpoint.paths import EntryPath, flat_name, joined_name
-from reshard.training.live.state import EXTRA_STATE, StateEntry, assign
+from reshard.models.names import EXTRA_STATE
+from reshard.training.live.state import StateEntry, assign
 from reshard.training.live.tensors import is_tensor
 from reshard.training.loading.tree import CheckpointTree
 

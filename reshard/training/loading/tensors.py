@@ -16,11 +16,12 @@ from reshard.checkpoint.shards import in_memory
 from reshard.checkpoint.tensor import Tensor
 from reshard.errors import ReshardError
 from reshard.interop.torch_values import torch_dtype
+from reshard.models.names import EXTRA_STATE
 from reshard.models.ties import HEAD, with_tied_head
 from reshard.sharding.box import Box, Shape
 from reshard.text import brief
 from reshard.training.live.composites import Assembly, has_parts, local_of
-from reshard.training.live.state import EXTRA_STATE, StateEntry
+from reshard.training.live.state import StateEntry
 from reshard.training.live.tensors import LiveTensor, is_placed, is_tensor
 from reshard.training.live.values import is_value, saved_per_rank
 from reshard.training.loading.fit import Fill, fitted, number_as, other_shape
