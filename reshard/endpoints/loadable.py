@@ -19,13 +19,29 @@ from reshard.text import count, natural_order, some
 from reshard.transforms.quantization.claims import is_quantized
 
 if TYPE_CHECKING:
+    from reshard.endpoints.base_model import Base
+    from reshard.endpoints.reading import ReadOptions
     from reshard.endpoints.recipes import RecipeLike
 
 _OF_A_WRAPPER = re.compile(rf"(?:^|\.)({'|'.join(WRAPPERS)}|^{DATA_PARALLEL}|base_layer|lora_[AB])\.")
 _LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
 
 
-def without_rest_of_run(folder: Checkpoint, recipe: RecipeLike) -> Checkpoint:
+def as_model_folder(folder: Checkpoint, source: Checkpoint, base: Base | None, reading: ReadOptions) -> Checkpoint:
+    """What a Hugging Face target gets of ``folder``, which the reading options have made of ``source``."""
+    if (recipe := reading.get("recipe")) is not None:
+        folder = _without_rest_of_run(folder, recipe)
+    if reading.get("merge_lora"):  # an adapter may untie, resize or replace a head, and the config then says so
+        original = None
+    elif base:
+        original = base.known_weights
+    else:
+        original = source if source.format == "hf" and recipe is None else None
+    warn_unless_whole(folder, original)
+    return folder
+
+
+def _without_rest_of_run(folder: Checkpoint, recipe: RecipeLike) -> Checkpoint:
     """The model alone, if the recipe says that it takes a whole run."""
     from reshard.endpoints.export.find import is_training_state
     from reshard.endpoints.recipes import loaded

@@ -5,7 +5,7 @@ from __future__ import annotations
 import resource
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
@@ -15,6 +15,11 @@ import msgspec
 from reshard.checkpoint import objects
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.distributed.team import Progress, current_team
+from reshard.endpoints.assets_from import with_assets
+from reshard.endpoints.base_model import Base
+from reshard.endpoints.loadable import as_model_folder
+from reshard.endpoints.reading import ReadOptions
+from reshard.endpoints.sources import SourceLike, open_any
 from reshard.endpoints.target import check_holds_no_source, check_target
 from reshard.engine.budget import DEFAULT_MAX_MEMORY, Budget, size_in_bytes
 from reshard.engine.plan import Plan
@@ -61,7 +66,7 @@ class Destination:
         mesh: MeshLike | None = None,
         layout: LayoutLike | None = None,
         packed: bool | None = None,
-        with_assets: bool = False,
+        assets_from: PathLike | None = None,
         max_shard_size: int | str | None = None,
         max_memory: int | str = DEFAULT_MAX_MEMORY,
         overwrite: bool = False,
@@ -71,6 +76,7 @@ class Destination:
     ) -> None:
         self._started, self._path, self._team = time.perf_counter(), path, current_team.get()
         self._mesh, self._layout, self._placed = mesh, layout, mesh is not None or layout is not None
+        self._assets_from = assets_from
         self._overwrite, self._resume, self._dry_run, self._progress = overwrite, resume, dry_run, progress
         memory = size_in_bytes(max_memory, "--max-memory")
         self._upload_memory = memory // 2 if url_of(path) else 0
@@ -81,7 +87,7 @@ class Destination:
         shard_size = None if max_shard_size is None else size_in_bytes(max_shard_size, "--max-shard-size")
         own_mesh = read_mesh(mesh) if self.format.own_cuts and mesh is not None and layout is None else None
         self._options = WriteOptions(packed, shard_size, mesh=own_mesh)
-        check_write_options(self.format, self._options, placed=self._placed, assets=with_assets)
+        check_write_options(self.format, self._options, placed=self._placed, assets=assets_from is not None)
 
     def keep_apart_from(self, sources: Iterable[PathLike]) -> None:
         self._target = check_target(
@@ -92,6 +98,18 @@ class Destination:
             format=self.format,
             upload_memory=self._upload_memory,
         )
+
+    def write_from(
+        self, sources: Sequence[SourceLike], reading: ReadOptions, make: Callable[[Sequence[Checkpoint]], Checkpoint]
+    ) -> Conversion:
+        """Open the sources, and write the checkpoint that ``make`` gives for them. It has the last one's config."""
+        stored, places = zip(*(open_any(each, reading, self.format) for each in sources), strict=True)
+        self.keep_apart_from(place for own in places for place in own)
+        base = None if self._assets_from is None else Base(self._assets_from, "--assets-from")
+        checkpoint = make([with_assets(each, base) for each in stored] if base else stored)
+        if self.format.name == "hf":
+            checkpoint = as_model_folder(checkpoint, stored[-1], base, reading)
+        return self.write(checkpoint)
 
     def write(self, checkpoint: Checkpoint) -> Conversion:
         format, team, budget = self.format, self._team, self.budget

@@ -10,12 +10,9 @@ from typing import Unpack
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.distributed.team import Progress
-from reshard.endpoints.assets_from import with_assets
-from reshard.endpoints.base_model import Base
 from reshard.endpoints.last_steps import last_steps
-from reshard.endpoints.loadable import warn_unless_whole
 from reshard.endpoints.reading import ReadOptions, apply_changes, apply_filters, apply_precision
-from reshard.endpoints.sources import SourceLike, open_any
+from reshard.endpoints.sources import SourceLike
 from reshard.endpoints.writing import Conversion, Destination
 from reshard.engine.budget import DEFAULT_MAX_MEMORY
 from reshard.errors import InvalidError
@@ -57,7 +54,7 @@ def average(
         mesh=mesh,
         layout=layout,
         packed=packed,
-        with_assets=assets_from is not None,
+        assets_from=assets_from,
         max_shard_size=max_shard_size,
         max_memory=max_memory,
         overwrite=overwrite,
@@ -69,17 +66,15 @@ def average(
         raise InvalidError("--also adds folders to one checkpoint, and there are several. Convert each to zarr first.")
     chosen = _chosen([sources] if isinstance(sources, str | os.PathLike | Mapping) else list(sources), last)
     shares = _weights(weights, len(chosen))
-    stored, places = zip(*(open_any(each, reading, destination.format) for each in chosen), strict=True)
-    destination.keep_apart_from(place for own in places for place in own)
-    base = None if assets_from is None else Base(assets_from, "--assets-from")
-    models = _models([with_assets(each, base) if base else each for each in stored], reading)
+    return destination.write_from(chosen, reading, lambda stored: _mean(stored, shares, reading))
 
+
+def _mean(stored: Sequence[Checkpoint], shares: Sequence[float], reading: ReadOptions) -> Checkpoint:
+    models = _models(stored, reading)
     mean = averaged([each.without(progress_of(each)) for each in models], shares)
     mean = apply_precision(replace(mean, entries={**models[-1].entries, **mean.entries}), reading)
-    if destination.format.name == "hf":
-        warn_unless_whole(mean, base.known_weights if base else None)
     location, formats = ", ".join(each.location for each in stored), dict.fromkeys(each.format for each in stored)
-    return destination.write(replace(mean, location=location, format=", ".join(formats), id=None))
+    return replace(mean, location=location, format=", ".join(formats), id=None)
 
 
 def _chosen(sources: list[SourceLike], last: int | None) -> Sequence[SourceLike]:

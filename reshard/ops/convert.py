@@ -5,11 +5,8 @@ from __future__ import annotations
 from typing import Unpack
 
 from reshard.distributed.team import Progress
-from reshard.endpoints.assets_from import with_assets
-from reshard.endpoints.base_model import Base
-from reshard.endpoints.loadable import warn_unless_whole, without_rest_of_run
 from reshard.endpoints.reading import ReadOptions, apply_reading
-from reshard.endpoints.sources import SourceLike, open_any
+from reshard.endpoints.sources import SourceLike
 from reshard.endpoints.writing import Conversion, Destination
 from reshard.engine.budget import DEFAULT_MAX_MEMORY
 from reshard.models.place import LayoutLike, MeshLike
@@ -45,7 +42,7 @@ def convert(
         mesh=mesh,
         layout=layout,
         packed=packed,
-        with_assets=assets_from is not None,
+        assets_from=assets_from,
         max_shard_size=max_shard_size,
         max_memory=max_memory,
         overwrite=overwrite,
@@ -53,15 +50,4 @@ def convert(
         dry_run=dry_run,
         progress=progress,
     )
-    source, places = open_any(src, reading, destination.format)
-    destination.keep_apart_from(places)
-    base = None if assets_from is None else Base(assets_from, "--assets-from")
-    checkpoint = apply_reading(with_assets(source, base) if base else source, reading)
-    if destination.format.name == "hf":
-        if (recipe := reading.get("recipe")) is not None:
-            checkpoint = without_rest_of_run(checkpoint, recipe)
-        is_original = base is None and source.format == "hf" and recipe is None
-        original = source if is_original else base.known_weights if base else None
-        # An adapter may untie, resize or replace a head, and the config then says so.
-        warn_unless_whole(checkpoint, None if reading.get("merge_lora") else original)
-    return destination.write(checkpoint)
+    return destination.write_from([src], reading, lambda stored: apply_reading(stored[0], reading))
