@@ -44,14 +44,14 @@ def some(items: Iterable[object], limit: int = 5) -> str:
     return ", ".join(words[:limit]) + rest
 
 
-def suggest(wanted: str, names: Iterable[str]) -> str:
-    """A sentence that names what the user may have meant, with a leading space; empty if there are no names."""
-    known = list(names)
+def suggest(wanted: str, names: Iterable[str], limit: int = 5) -> str:
+    """A sentence with the names that the user may have meant, or else the first few. It has a leading space."""
+    known = list(dict.fromkeys(names))
     stem = wanted.strip("*")
     near = [name for name in known if stem and stem in name][:3] or difflib.get_close_matches(stem, known[:20_000], 3)
     if near:
         return f" Did you mean {' or '.join(map(repr, near))}?"
-    return f" There are: {some(map(repr, known))}." if known else ""
+    return f" There are: {some(map(repr, known), limit)}." if known else ""
 
 
 _BRIEF = reprlib.Repr()

@@ -3,6 +3,7 @@
 An element is a whole number of bytes. So one of a packed type holds several values, neighbours along the last dim.
 """
 
+import re
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib import import_module
@@ -122,7 +123,8 @@ def parse_float_dtype(name: object) -> DType:
     for full_name, short_names in _SHORT_NAMES.items():
         if text in (full_name, *short_names):
             return DTYPES[full_name]
-    raise InvalidError(f"Cannot cast to {str(name)!r}. Use bf16, fp16, fp32 or fp64.")
+    narrower = " For 8 or 4 bits, use --quantize." if re.search(r"(?<!\d)[48](?!\d)", text) else ""
+    raise InvalidError(f"Cannot cast to {str(name)!r}. Use bf16, fp16, fp32 or fp64.{narrower}")
 
 
 def bits(array: Array) -> Array:

@@ -33,11 +33,17 @@ _TARGET = (
     ),
     option("--mesh", metavar="MESH", help="The target's mesh, as in dp=2,tp=4. Default: the source's shards.", **ONCE),
     option("--layout", metavar="FILE", type=PATH, help="The target's mesh and rules, in TOML or JSON.", **ONCE),
-    option("--packed/--no-packed", help="zarr: a few large files, not one a shard. Default: by their number."),
-    option("--assets-from", metavar="DIR", type=PATH, help="Take the config and tokenizer from here.", **ONCE),
+    option("--packed/--no-packed", help="For zarr, put many shards in each file. Default: past 100,000 files."),
+    option(
+        "--assets-from",
+        metavar="DIR",
+        type=PATH,
+        help="Take the config and tokenizer from this model's folder.",
+        **ONCE,
+    ),
 )
 _WRITING = (
-    option("--max-shard-size", metavar="SIZE", help="hf: the largest file. Default: 5GB."),
+    option("--max-shard-size", metavar="SIZE", help="The largest file of a Hugging Face folder. Default: 5GB."),
     _max_memory,
     option("--overwrite", is_flag=True, help="Replace DST, once the new checkpoint is whole."),
     option("--resume", is_flag=True, help="Go on where an interrupted run stopped."),
@@ -59,7 +65,7 @@ def invoke(arguments: list[str], warnings: HeldWarnings) -> int:
     except click.exceptions.Exit as stop:
         return stop.exit_code
     except click.UsageError as error:
-        command = error.ctx.command_path if error.ctx else "reshard"
+        command = f"reshard {arguments[0]}" if arguments[0] in app.commands else "reshard"
         raise ReshardError(f"{_explain(error)} See '{command} --help'.") from None
 
 
@@ -127,13 +133,15 @@ def inspect(
       reshard inspect step_20 --tensor model.lm_head.weight
     """
     from reshard.cli import inspect as view
+    from reshard.distributed.team import current_team
+    from reshard.engine.budget import DEFAULT_MAX_MEMORY, Budget
     from reshard.ops.inspect import inspect, measure
 
-    budget = {key: more.pop(key) for key in more.keys() & {"max_memory"}}
+    budget = Budget.within(more.pop("max_memory", DEFAULT_MAX_MEMORY), current_team.get().cores)
     checkpoint, measured = inspect(src, tensor, cast("ReadOptions", more)), None
     if stats:
         with progress_display("Reading", warnings) as progress:
-            measured = measure(checkpoint, progress=progress, **budget)
+            measured = measure(checkpoint, budget, progress)
     if json:
         print_json(view.as_json(checkpoint, measured))
     elif tensor is not None:
@@ -154,6 +162,7 @@ def convert(warnings: HeldWarnings, /, src: str, dst: str, json: bool = False, *
     """Write a checkpoint in another format, or on another mesh.
 
     SRC is a checkpoint's file, folder or URL, or the run folder around it. DST appears whole, or not at all.
+    For a model that transformers loads, use 'reshard export'.
 
     \b
     Examples:
@@ -174,10 +183,12 @@ def convert(warnings: HeldWarnings, /, src: str, dst: str, json: bool = False, *
 @argument("src", type=PATH)
 @argument("dst", type=PATH)
 @option("--base", metavar="DIR", type=PATH, help="The model that training started from, or hf://org/model.", **ONCE)
-@option("--model", metavar="KEY", help="Which of several models in SRC, as in ema.", **ONCE)
+@option("--model", metavar="KEY", help="The model to write, such as ema, if SRC holds several.", **ONCE)
 @option("--fill-from-base", is_flag=True, help="Take the tensors that training left out from the base.")
 @option("--adapter", is_flag=True, help="Of a LoRA run, write the adapter for PEFT, and not the merged model.")
-@option("--adapter-config", metavar="PATH", type=PATH, help="Its adapter_config.json, if the run saved none.", **ONCE)
+@option(
+    "--adapter-config", metavar="PATH", type=PATH, help="The adapter_config.json of a LoRA run that saved none.", **ONCE
+)
 @option("--allow-unchecked", is_flag=True, help="Write the model even if nothing says which tensors it has.")
 @_with(*_WRITING)
 @pass_obj
@@ -211,8 +222,8 @@ def export(warnings: HeldWarnings, /, src: str, dst: str, json: bool = False, **
 def average(warnings: HeldWarnings, /, sources: list[str], dst: str, json: bool = False, **options: Any) -> int:
     """Write the mean of several checkpoints of one model.
 
-    Integers and values come from the last source, and optimizers are left out. The reading options apply to each
-    source, but --dtype and --quantize to the mean.
+    Integer tensors and plain values come from the last source, and optimizers are left out. The options that choose
+    and change entries apply to each source, except that --dtype and --quantize apply to the mean.
 
     \b
     Examples:
@@ -261,8 +272,8 @@ def verify(warnings: HeldWarnings, /, src: str, json: bool = False, **options: A
 def diff(warnings: HeldWarnings, /, a: str, b: str, json: bool = False, **options: Any) -> int:
     """Compare two checkpoints of any formats, bit for bit.
 
-    The reading options apply to A, and --include and --exclude to B too, so those of a conversion also check its
-    result. Exits with 1 if A and B differ.
+    The options that choose and change entries apply to A, and --include and --exclude to B too. So the options of a
+    conversion also check its result. Exits with 1 if A and B differ.
 
     \b
     Examples:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from click import Command, Context, HelpFormatter, Option, Parameter, Path, UsageError
+from click import Argument, Command, Context, HelpFormatter, Option, Parameter, Path, UsageError
 from click.core import ParameterSource
 
 PATH = Path(readable=False)  # only for completion: a path may be a URL, and the operations check it
@@ -43,10 +43,12 @@ class _Quantize(Option):
 
 
 _SOURCE = (
-    Option(["--from", "from_format"], metavar="FORMAT", help="Read it as this format, such as trainer.", **ONCE),
+    Option(
+        ["--from", "from_format"], metavar="FORMAT", help="Read the source as this format, such as trainer.", **ONCE
+    ),
     _repeatable("--also", "DIR", "Another node's folder of the same checkpoint.", type=PATH),
     _reading("--from-layout", "FILE", "The layout of rank files that record none.", type=PATH, **ONCE),
-    _reading("--missing-chunks", "error|fill", "What an absent chunk of someone else's zarr array means."),
+    _reading("--missing-chunks", "error|fill", "Refuse (the default) or fill the absent chunks of other zarr arrays."),
     _reading("--replicas", "check|first", "Compare stored replicas (the default), or take the first."),
 )
 _NAMES = (
@@ -58,9 +60,11 @@ _NAMES = (
 _WEIGHTS = (
     Option(["--dequantize"], is_flag=True, help="Turn quantised weights into those of the plain model."),
     _reading("--merge-lora", "ADAPTER", "Merge this PEFT adapter into the weights.", type=PATH, **ONCE),
-    _reading("--recipe", "NAME|FILE", "Change names and shapes, as megatron-to-hf does.", type=PATH, **ONCE),
-    _reading("--config", "FILE", "The model's sizes, for a recipe, where the source lacks them.", type=PATH, **ONCE),
-    _reading("--fill-from", "SRC", "Take the entries that are lacking from this checkpoint.", type=PATH, **ONCE),
+    _reading(
+        "--recipe", "NAME|FILE", "Change names and shapes by a recipe, such as megatron-to-hf.", type=PATH, **ONCE
+    ),
+    _reading("--config", "FILE", "The model's config.json, for a recipe or an export.", type=PATH, **ONCE),
+    _reading("--fill-from", "SRC", "Take the entries that the source lacks from here.", type=PATH, **ONCE),
     _reading("--dtype", "DTYPE", "Cast floats to bf16, fp16, fp32 or fp64. Integers, codes and scales stay.", **ONCE),
     _Quantize(["--quantize"], metavar="SCHEME", help="Quantise projections to", **ONCE),
     _repeatable("--keep-dtype", "GLOB", "Neither cast nor quantise these names."),
@@ -83,9 +87,10 @@ class ReadingCommand(Command):
 
     def invoke(self, ctx: Context) -> Any:
         if ctx.args:
+            paths = " and ".join(each.human_readable_name for each in self.params if isinstance(each, Argument))
             raise UsageError(
-                f"Unexpected argument {ctx.args[0]!r}. Each option takes one value: quote a glob, repeat its option "
-                "for a second one, and join a mesh with commas.",
+                f"Unexpected argument {ctx.args[0]!r}: {self.name} takes only {paths}. Each option takes one value: "
+                "quote a glob, repeat its option for a second one, and join a mesh with commas.",
                 ctx,
             )
         given = ParameterSource.COMMANDLINE

@@ -1,7 +1,6 @@
 """The model that a run started from: its config and tokenizer, and its weights where it has any."""
 
 import json
-import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -14,11 +13,10 @@ from reshard.formats import hf
 from reshard.formats.assets import find_assets
 from reshard.storage.blob import Extent
 from reshard.storage.folder import Folder
-from reshard.storage.places import PathLike, local_path, locate
+from reshard.storage.places import PathLike, locate
 
 Assets = Mapping[str, Callable[[], Extent]]
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|vocab\..*|.*\.(model(\.v\d+)?|tiktoken|spm|vocab)")
 _BESIDE_VOCABULARY = re.compile(r"merges\.txt|added_tokens\.json|special_tokens_map\.json|.*\.(bpe|codes)")
@@ -29,9 +27,7 @@ class Base:
     """``option`` is what the user called it."""
 
     def __init__(self, path: PathLike, option: str) -> None:
-        if _HUB_NAME.fullmatch(name := os.fspath(path)) and not local_path(name.partition("/")[0]).exists():
-            raise ReshardError(f"{name} does not exist. Check the path, or for a model on the Hub, write hf://{name}.")
-        self._path, (self._folder, file) = path, locate(path)
+        self._folder, file = locate(path)
         if file and file != CONFIG:
             raise ReshardError(f"{option} takes a folder, and {path} is a file. Give {self._folder}.")
         self._stored = open_source(path) if "zarr.json" in self._folder.files else None

@@ -20,7 +20,7 @@ def last_steps(paths: Sequence[PathLike], number: int) -> list[PathLike]:
         around = os.path.dirname(os.fspath(path).rstrip("/"))  # as in global_step_50/actor
         if (step := _step(base_name(path))) is None and (step := _step(os.path.basename(around))) is None:
             raise ReshardError(
-                f"--last goes by the step in a name, and {path} has none. Leave it out, or leave --last."
+                f"--last goes by the step in a name, and {path} has none. Leave out that source, or --last."
             )
         if steps.setdefault(step, path) is not path:
             raise ReshardError(f"{steps[step]} and {path} are both of step {step}. Name the checkpoints to average.")

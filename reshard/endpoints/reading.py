@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Literal, TypedDict, cast
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, cast
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.dtypes import parse_float_dtype
@@ -15,7 +15,7 @@ from reshard.formats.base import Format, Source
 from reshard.formats.detect import find
 from reshard.formats.summary import described
 from reshard.storage.places import PathLike, anchored, locate_together
-from reshard.text import suggest
+from reshard.text import brief, suggest
 from reshard.transforms.cast import cast_floats
 from reshard.transforms.quantization.guards import check_together
 from reshard.transforms.rename import Renames, rename
@@ -27,6 +27,11 @@ if TYPE_CHECKING:  # layouts, recipes and quantisers load only for the runs that
 
 Patterns = str | Sequence[str] | None
 
+_CHOICES = {"replicas": ("check", "first"), "missing_chunks": ("error", "fill")}
+_PATHS = ("also", "merge_lora", "fill_from")
+_TEXTS = ("include", "exclude", "strip_prefix", "rename", "keep_dtype")
+_REPEATABLE = ("also", "include", "exclude", "rename", "keep_dtype")
+
 
 class ReadOptions(TypedDict, total=False):
     """Applied in this order, each seeing the names that the one before has left."""
@@ -34,8 +39,8 @@ class ReadOptions(TypedDict, total=False):
     from_format: str | None
     also: PathLike | Sequence[PathLike] | None
     from_layout: LayoutLike | None
-    missing_chunks: Literal["error", "fill"]
-    replicas: Literal["check", "first"]
+    missing_chunks: Literal["error", "fill"] | None
+    replicas: Literal["check", "first"] | None
     include: Patterns
     exclude: Patterns
     strip_prefix: str | None
@@ -88,18 +93,39 @@ def _is_built_in(recipe: PathLike) -> bool:
     return os.fspath(recipe).partition(":")[0] in built_in_names()
 
 
-def check_reading(reading: Mapping[str, object]) -> None:
-    for option in reading.keys() - ReadOptions.__annotations__.keys():
-        raise InvalidError(f"There is no option {option!r}.{suggest(option, ReadOptions.__annotations__)}")
-    for option, choices in (("replicas", ("check", "first")), ("missing_chunks", ("error", "fill"))):
-        if reading.get(option, choices[0]) not in choices:
-            raise InvalidError(f"--{option.replace('_', '-')} must be {' or '.join(choices)}, not {reading[option]!r}.")
+def check_reading(reading: ReadOptions, own_keywords: Iterable[str] | None = None) -> None:
+    """Refuses options that no source could make sense of. The caller's ``own_keywords`` serve for suggestions.
+
+    An iterator among the values is replaced by its list, or the first of those who look at it would use it up.
+    """
+    options = cast(dict[str, Any], reading)
+    for option, value in options.items():
+        if option not in ReadOptions.__annotations__:
+            known = list(dict.fromkeys([*(own_keywords or ()), *ReadOptions.__annotations__]))
+            raise InvalidError(f"There is no option {option!r}.{suggest(option, known, len(known))}")
+        if isinstance(value, Iterator):
+            options[option] = list(value)
+        if value is not None:
+            _check_value(option, options[option])
     if reading.get("config") is not None and reading.get("recipe") is None:
         raise InvalidError("--config gives a recipe its sizes. Add --recipe, or use --assets-from to copy a config.")
     if reading.get("from_format") is not None and reading.get("from_layout") is not None:
         raise InvalidError("--from-layout says itself what the source is. Leave out --from.")
     if reading.get("keep_dtype") and reading.get("dtype") is None and reading.get("quantize") is None:
         raise InvalidError("--keep-dtype has no effect without --dtype or --quantize. Add one, or leave it out.")
+
+
+def _check_value(option: str, value: object) -> None:
+    if option == "dtype":
+        parse_float_dtype(value)
+    elif option in _CHOICES and value not in _CHOICES[option]:
+        raise InvalidError(f"--{option.replace('_', '-')} must be {' or '.join(_CHOICES[option])}, not {value!r}.")
+    elif option in (*_PATHS, *_TEXTS) and value:
+        kinds, noun = ((str, os.PathLike), "a path") if option in _PATHS else ((str,), "a str")
+        repeats = option in _REPEATABLE
+        items = value if repeats and isinstance(value, Iterable) and not isinstance(value, str) else [value]
+        if not all(isinstance(item, kinds) for item in items):
+            raise InvalidError(f"{option} must be {noun}{' or a list of them' * repeats}, not {brief(value)}.")
 
 
 def open_source(path: PathLike, reading: ReadOptions | None = None, preferred: Format | None = None) -> Checkpoint:

@@ -10,7 +10,7 @@ from reshard.documents import parse_document, read_document
 from reshard.errors import ReshardError
 from reshard.formats.megatron.args import read_args, read_run_config
 from reshard.models import frameworks
-from reshard.storage.places import PathLike, local_path, locate, url_of
+from reshard.storage.places import PathLike, local_path, locate, path_text, url_of
 from reshard.text import suggest
 from reshard.transforms.recipes.recipe import Recipe, run_recipe
 from reshard.transforms.recipes.run import Framework
@@ -21,7 +21,7 @@ ConfigLike = Mapping[str, Any] | PathLike
 
 
 def loaded(recipe: RecipeLike) -> Recipe:
-    return recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
+    return recipe if isinstance(recipe, Recipe) else Recipe.load(path_text(recipe))
 
 
 def apply_recipe(

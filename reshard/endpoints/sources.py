@@ -31,6 +31,7 @@ def open_any(
     source: SourceLike, reading: ReadOptions, target: Format | None = None
 ) -> tuple[Checkpoint, list[PathLike]]:
     """The checkpoint as it is given, and the places that a target must keep apart from."""
+    check_reading(reading)
     if isinstance(source, str | os.PathLike):
         checkpoint = open_source(source, reading, target and _implied_by(target, reading))
         return checkpoint, source_places(source, checkpoint, reading, to_file=bool(target and target.one_file))
@@ -38,7 +39,6 @@ def open_any(
         raise InvalidError(f"A {type(source).__name__} is no source. Give a path, or a mapping such as a state dict.")
     from reshard.interop.mappings import checkpoint_of
 
-    check_reading(reading)
     for option in filter(reading.get, FILE_OPTIONS):
         raise InvalidError(f"{option} is an option for reading files, and the source is a mapping. Give it to open.")
     checkpoint, places = checkpoint_of(source)

@@ -10,12 +10,29 @@ from reshard.errors import ReshardError
 from reshard.formats import bundles
 from reshard.formats.base import Format, Source
 from reshard.formats.detect import foreign_entries, format_of
+from reshard.formats.registry import target_format
 from reshard.storage import posix
 from reshard.storage.folder import Target, already_exists
 from reshard.storage.local import LocalFolder
-from reshard.storage.places import PathLike, local_path, url_of
+from reshard.storage.places import PathLike, base_name, local_path, url_of
 from reshard.storage.staging import LocalTarget, MountedTarget, is_taken
 from reshard.text import some
+
+
+def format_for(path: PathLike, to: str | None, *, overwrite: bool) -> Format:
+    """Who has swapped the paths, or forgotten the target, must not be led on to --to and then to --overwrite."""
+    name = base_name(path)
+    try:
+        return target_format(None if to is None else str(to), name)
+    except ReshardError as error:
+        if to is None and not overwrite and not url_of(path):
+            with _looking_at(path):
+                if is_taken(local_path(path)):
+                    raise ReshardError(
+                        f"The target is the last path, and {os.fspath(path)} already exists. Check the order of the "
+                        f"paths. {error}"
+                    ) from None
+        raise
 
 
 def check_target(

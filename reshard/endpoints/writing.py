@@ -20,19 +20,19 @@ from reshard.endpoints.base_model import Base
 from reshard.endpoints.loadable import as_model_folder
 from reshard.endpoints.reading import ReadOptions
 from reshard.endpoints.sources import SourceLike, open_any
-from reshard.endpoints.target import check_holds_no_source, check_target
+from reshard.endpoints.target import check_holds_no_source, check_target, format_for
 from reshard.engine.budget import DEFAULT_MAX_MEMORY, Budget, size_in_bytes
 from reshard.engine.plan import Plan
 from reshard.engine.run import run
 from reshard.errors import DamagedError, InvalidError, ReshardError
 from reshard.formats.base import Format, WriteOptions
 from reshard.formats.left_out import warn_of_left_out
-from reshard.formats.registry import target_format, targets
+from reshard.formats.registry import targets
 from reshard.models.layout import rulebook_of
 from reshard.models.place import LayoutLike, MeshLike, place, trim_padding
 from reshard.sharding.layout_file import read_mesh
 from reshard.storage.blob import Extent, Memory
-from reshard.storage.places import PathLike, base_name, local_path, url_of
+from reshard.storage.places import PathLike, local_path, url_of
 from reshard.transforms.quantization.claims import with_true_claims
 
 
@@ -81,7 +81,7 @@ class Destination:
         memory = size_in_bytes(max_memory, "--max-memory")
         self._upload_memory = memory // 2 if url_of(path) else 0
         self.budget = Budget.within(memory - self._upload_memory, self._team.cores)
-        self.format = to if isinstance(to, Format) else target_format(to, base_name(path))
+        self.format = to if isinstance(to, Format) else format_for(path, to, overwrite=overwrite)
         if self._placed and self.format.on_mesh:
             self.format = self.format.on_mesh
         shard_size = None if max_shard_size is None else size_in_bytes(max_shard_size, "--max-shard-size")
@@ -161,12 +161,16 @@ def check_write_options(format: Format, options: WriteOptions, *, placed: bool, 
     applies: dict[str, tuple[bool, Callable[[Format], bool]]] = {
         "--mesh or --layout": (placed, lambda other: other.sharded),
         "--assets-from": (assets, lambda other: not other.one_file),
-        "--packed": (options.packed is not None, lambda other: other.name == "zarr"),
+        "--packed" if options.packed else "--no-packed": (
+            options.packed is not None,
+            lambda other: other.name == "zarr",
+        ),
         "--max-shard-size": (options.max_shard_size is not None, lambda other: other.name == "hf"),
     }
     for option, (given, takes_it) in applies.items():
         if given and not takes_it(format):
-            others = " or ".join(other.name for other in targets() if takes_it(other))
+            *first, last = (other.name for other in targets() if takes_it(other))
+            others = f"{', '.join(first)} or {last}" if first else last
             raise ReshardError(f"{option} does not apply to {format.name}. Leave it out, or use --to {others}.")
 
 

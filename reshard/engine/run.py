@@ -27,7 +27,8 @@ from reshard.engine.plan import Plan, Sharing
 from reshard.engine.units import deal
 from reshard.engine.workers import OnDamage, Underway, Workers
 from reshard.engine.writer import SinkWriter
-from reshard.errors import ConnectionLostError, ReshardError
+from reshard.errors import ConnectionLostError, InvalidError, ReshardError
+from reshard.text import brief
 
 _MAX_RESTARTS = 6  # in a row, with no unit finished
 _CHEAP_BLOCK = 1 << 20  # the rest of a block of this size is read sooner than the neighbours are asked
@@ -48,6 +49,8 @@ def run(
     on_damage: OnDamage | None = None,
 ) -> Outcome:
     """All members of the team must call this. With ``on_damage``, a damaged source does not stop the run."""
+    if progress and not callable(progress):
+        raise InvalidError(f"progress must be a function of the bytes done and in all, not {brief(progress)}.")
     team = team or Team()
     workers = Workers(budget or Budget.within(cores=team.cores), on_damage)
     with ExitStack() as stack:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Unpack
@@ -11,7 +10,7 @@ from typing import Unpack
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.distributed.team import Progress
 from reshard.endpoints.last_steps import last_steps
-from reshard.endpoints.reading import ReadOptions, apply_changes, apply_filters, apply_precision
+from reshard.endpoints.reading import ReadOptions, apply_changes, apply_filters, apply_precision, check_reading
 from reshard.endpoints.sources import SourceLike
 from reshard.endpoints.writing import Conversion, Destination
 from reshard.engine.budget import DEFAULT_MAX_MEMORY
@@ -48,6 +47,11 @@ def average(
     The keywords are the options of ``reshard average``. Integers, values and assets come from the last source, and
     optimizers are left out. Raises ``ReshardError``.
     """
+    check_reading(reading, average.__kwdefaults__)
+    if reading.get("also"):
+        raise InvalidError("--also adds folders to one checkpoint, and there are several. Convert each to zarr first.")
+    chosen = _chosen(sources, last)
+    shares = _weights(weights, len(chosen))
     destination = Destination(
         dst,
         to=to,
@@ -62,10 +66,6 @@ def average(
         dry_run=dry_run,
         progress=progress,
     )
-    if reading.get("also"):
-        raise InvalidError("--also adds folders to one checkpoint, and there are several. Convert each to zarr first.")
-    chosen = _chosen([sources] if isinstance(sources, str | os.PathLike | Mapping) else list(sources), last)
-    shares = _weights(weights, len(chosen))
     return destination.write_from(chosen, reading, lambda stored: _mean(stored, shares, reading))
 
 
@@ -77,7 +77,10 @@ def _mean(stored: Sequence[Checkpoint], shares: Sequence[float], reading: ReadOp
     return replace(mean, location=location, format=", ".join(formats), id=None)
 
 
-def _chosen(sources: list[SourceLike], last: int | None) -> Sequence[SourceLike]:
+def _chosen(given: PathLike | Iterable[SourceLike], last: int | None) -> Sequence[SourceLike]:
+    sources: list[SourceLike] = (
+        [given] if isinstance(given, str | Mapping) or not isinstance(given, Iterable) else [*given]
+    )
     if last is None:
         if len(sources) < 2:
             raise InvalidError("An average needs two or more sources before its target, or a run folder and --last N.")

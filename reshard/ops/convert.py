@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Unpack
 
 from reshard.distributed.team import Progress
-from reshard.endpoints.reading import ReadOptions, apply_reading
+from reshard.endpoints.reading import ReadOptions, apply_reading, check_reading
 from reshard.endpoints.sources import SourceLike
 from reshard.endpoints.writing import Conversion, Destination
 from reshard.engine.budget import DEFAULT_MAX_MEMORY
@@ -36,6 +36,7 @@ def convert(
     The keywords are the options of ``reshard convert``. ``progress`` is called with the bytes done and in all.
     ``dst`` appears whole and durable, or not at all. Raises ``ReshardError``.
     """
+    check_reading(reading, convert.__kwdefaults__)
     destination = Destination(
         dst,
         to=to,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Literal, Unpack
@@ -16,7 +17,7 @@ from reshard.checkpoint.dtypes import Array, bits
 from reshard.checkpoint.objects import same_value
 from reshard.checkpoint.tensor import Alike, Computed, Tensor
 from reshard.distributed.team import Progress, current_team
-from reshard.endpoints.reading import ReadOptions, apply_reading, open_source, patterns
+from reshard.endpoints.reading import ReadOptions, apply_reading, check_reading, open_source, patterns
 from reshard.engine.budget import DEFAULT_MAX_MEMORY, Budget
 from reshard.engine.lookup import look_up
 from reshard.engine.plan import Plan
@@ -126,9 +127,8 @@ def diff(
 
     The reading options apply to ``a``, and the filters among them to ``b`` too. Raises ``ReshardError``.
     """
-    tolerance = None if atol is None and rtol is None else (atol or 0.0, rtol or 0.0)
-    if tolerance and not all(0 <= limit < math.inf for limit in tolerance):
-        raise InvalidError("--atol and --rtol must be finite numbers of 0 or more.")
+    check_reading(reading, diff.__kwdefaults__)
+    tolerance = None if atol is None and rtol is None else (_limit("--atol", atol), _limit("--rtol", rtol))
     team = current_team.get()
     budget = Budget.within(max_memory, team.cores)
     first, second = _open_both(a, b, reading)
@@ -151,6 +151,13 @@ def diff(
     return Diff(differences, len(pairs), objects, sum(tensor.nbytes for tensor in pairs))
 
 
+def _limit(option: str, given: float | None) -> float:
+    with suppress(TypeError, ValueError, OverflowError):
+        if 0 <= (limit := float(given or 0)) < math.inf:
+            return limit
+    raise InvalidError(f"{option} must be a finite number of 0 or more, not {brief(given)}.")
+
+
 def _open_both(a: PathLike, b: PathLike, reading: ReadOptions) -> tuple[Checkpoint, Checkpoint]:
     stored_a, stored_b = open_source(a, reading), open_source(b)
     # B may have the names that A has after --strip-prefix, while the filters are written for those before.
@@ -167,7 +174,7 @@ def _open_both(a: PathLike, b: PathLike, reading: ReadOptions) -> tuple[Checkpoi
         name for name in stored_b.names if name in in_first or (matches(name, include) and not matches(name, exclude))
     ]
     second = stored_b.only(set(kept))
-    second = apply_reading(second, {"replicas": reading.get("replicas", "check")})
+    second = apply_reading(second, {"replicas": reading.get("replicas")})
 
     if any(tensor.shape != second.tensors.get(name, tensor).shape for name, tensor in first.tensors.items()):
         first, second = trim_padding(first), trim_padding(second)

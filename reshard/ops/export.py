@@ -12,12 +12,7 @@ from reshard.distributed.team import Progress
 from reshard.endpoints.base_model import Base, tokenizer_in
 from reshard.endpoints.export.find import TOP_LEVEL, summary
 from reshard.endpoints.export.source import prepared
-from reshard.endpoints.reading import (
-    ReadOptions,
-    apply_precision,
-    open_source,
-    source_places,
-)
+from reshard.endpoints.reading import ReadOptions, apply_precision, check_reading, open_source, source_places
 from reshard.endpoints.recipes import read_config
 from reshard.endpoints.target import check_holds_no_source
 from reshard.endpoints.writing import Conversion, Destination
@@ -25,7 +20,7 @@ from reshard.engine.budget import DEFAULT_MAX_MEMORY
 from reshard.errors import InvalidError, ReshardError, warn
 from reshard.formats import bundles
 from reshard.storage.places import PathLike, locate
-from reshard.text import some
+from reshard.text import brief, some
 
 
 @dataclass(frozen=True)
@@ -64,9 +59,10 @@ def export(
     The keywords are the options of ``reshard export``. Every name, shape and tie is checked before anything is
     written. Raises ``ReshardError``.
     """
-    from reshard.endpoints.export.lora import PeftRun, is_peft_run
-    from reshard.endpoints.export.model import Assembly  # with transformers, which takes seconds
-
+    config = reading.pop("config", None)  # here it needs no --recipe
+    check_reading(reading, export.__kwdefaults__)
+    if not isinstance(model, str | None):
+        raise InvalidError(f"model must be a key of the checkpoint, such as 'ema', not {brief(model)}.")
     if fill_from_base and base is None:
         raise InvalidError("--fill-from-base needs a base. Add --base DIR or --base hf://org/model.")
     destination = Destination(
@@ -79,7 +75,7 @@ def export(
         dry_run=dry_run,
         progress=progress,
     )
-    given = None if (config := reading.pop("config", None)) is None else read_config(config)
+    given = None if config is None else read_config(config)
     stored = open_source(src, reading, bundles.IF_WHOLE)
     inner = bundles.inner_models(stored)
     source = stored.without(inner.entries)
@@ -94,6 +90,9 @@ def export(
     basis = None if base is None else Base(base, "--base")
     if basis:
         check_holds_no_source(dst, [read().blob.name for key, read in basis.assets.items() if key == CONFIG])
+
+    from reshard.endpoints.export.lora import PeftRun, is_peft_run
+    from reshard.endpoints.export.model import Assembly  # only now, as transformers takes seconds to import
 
     opened = prepared(source, basis, model, reading, given)
     assembly = partial(Assembly, base=basis, fill_from_base=fill_from_base, allow_unchecked=allow_unchecked)

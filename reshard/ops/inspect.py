@@ -9,7 +9,7 @@ from reshard.checkpoint.dtypes import Array
 from reshard.checkpoint.statistics import Stats, joined, stats_of
 from reshard.distributed.team import Progress, current_team
 from reshard.endpoints.reading import ReadOptions, read_checkpoint
-from reshard.engine.budget import DEFAULT_MAX_MEMORY, Budget
+from reshard.engine.budget import Budget
 from reshard.engine.lookup import look_up
 from reshard.engine.plan import Plan
 from reshard.engine.run import run
@@ -39,9 +39,7 @@ def inspect(path: PathLike, tensor: str | None, reading: ReadOptions) -> Checkpo
     return checkpoint
 
 
-def measure(
-    checkpoint: Checkpoint, max_memory: int | str = DEFAULT_MAX_MEMORY, progress: Progress | None = None
-) -> dict[str, Stats]:
+def measure(checkpoint: Checkpoint, budget: Budget, progress: Progress | None = None) -> dict[str, Stats]:
     """Of each tensor's values, which are read once."""
     team, tensors, aliases = current_team.get(), checkpoint.distinct_tensors, checkpoint.aliases
     bands: list[tuple[str, Stats]] = []
@@ -50,7 +48,7 @@ def measure(
         bands.append((name, stats_of(elements, tensors[name].dtype)))
 
     plan = Plan([Transfer(name, tensor, partial(add, name)) for name, tensor in tensors.items()])
-    run(plan, team, Budget.within(max_memory, team.cores), progress=progress)
+    run(plan, team, budget, progress=progress)
     parts = defaultdict(list)
     for name, stats in sorted(chain.from_iterable(team.gather(bands))):  # in one order, whichever thread came first
         parts[name].append(stats)

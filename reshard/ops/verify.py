@@ -17,7 +17,14 @@ from reshard.checkpoint.dtypes import Array
 from reshard.checkpoint.shards import StoredArray
 from reshard.checkpoint.tensor import Tensor, crop
 from reshard.distributed.team import Progress, current_team
-from reshard.endpoints.reading import ReadOptions, apply_changes, apply_filters, open_source
+from reshard.endpoints.reading import (
+    ReadOptions,
+    apply_changes,
+    apply_filters,
+    apply_precision,
+    check_reading,
+    open_source,
+)
 from reshard.engine.budget import DEFAULT_MAX_MEMORY, Budget
 from reshard.engine.checksums import ChecksumError
 from reshard.engine.lookup import look_up, stored_parts
@@ -116,6 +123,7 @@ def verify(
     Damage is returned, not raised. Raises ``ReshardError`` for a path that is no checkpoint, and for an
     entry that reshard cannot read, of which it can say neither that it is sound nor that it is damaged.
     """
+    check_reading(reading, verify.__kwdefaults__)
     team = current_team.get()
     budget = Budget.within(max_memory, team.cores)
     try:
@@ -150,7 +158,7 @@ def _open(path: PathLike, reading: ReadOptions) -> Checkpoint:
     if entries := unsupported_entries(chosen):
         first = next(iter(entries.values()))
         raise ReshardError(f"Cannot check {count(len(entries), 'entry', 'entries')}: {some(entries)}. {first}")
-    return apply_changes(chosen, reading, stored)
+    return apply_precision(apply_changes(chosen, reading, stored), reading)
 
 
 def _readable_parts(checkpoint: Checkpoint) -> tuple[dict[Tensor, tuple[str, Box]], list[Damage]]:

@@ -73,8 +73,8 @@ class CheckpointStore(Store):
     def __init__(self, path: PathLike, reading: ReadOptions, identity: str | None = None) -> None:
         super().__init__(read_only=True)
         register_zarr_dtypes()
-        self._path, self._reading = anchored(path), anchored_reading(reading)
         checkpoint = read_checkpoint(path, reading)
+        self._path, self._reading = anchored(path), anchored_reading(reading)
         tensors, self._id = checkpoint.tensors, checkpoint.id
         self._arrays = {array: _Array.of(name, tensors[name]) for name, array in arrays.array_names(tensors).items()}
         self._checked: set[BlockKey] = set()

@@ -113,7 +113,13 @@ def _shards(key: str, value: Any) -> EnumerableShardingSpec:
 def read_mesh(value: Any) -> Mesh:
     if isinstance(value, Mesh):
         return value
-    return Mesh.parse(value) if isinstance(value, str) else Mesh(_table("mesh", value))
+    if isinstance(value, Mapping):
+        return Mesh(without_repeats(value.items()))
+    if not isinstance(value, str):
+        raise _wrong("mesh", 'a table of sizes by name, or text like "dp=2,tp=4"', value)
+    if value.endswith((".toml", ".json")):
+        raise InvalidError(f"The mesh {value!r} is the name of a file. Give that with --layout.")
+    return Mesh.parse(value)
 
 
 _SETTINGS: dict[str, Reader] = {

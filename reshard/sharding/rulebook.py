@@ -36,8 +36,9 @@ class Rulebook:
         mesh = self.mesh
         for name in mesh.names if self.defaults else ():
             if name not in _KNOWN_DIMENSIONS:
+                known = suggest(name.lower(), _KNOWN_DIMENSIONS, len(_KNOWN_DIMENSIONS))
                 raise InvalidError(
-                    f"The mesh dimension {name!r} has no default layout.{suggest(name, _KNOWN_DIMENSIONS)} "
+                    f"The mesh dimension {name!r} has no default layout.{known} "
                     "Any other name needs rules in a layout file."
                 )
         for deal in self.deals:

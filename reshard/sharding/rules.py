@@ -48,7 +48,9 @@ class Rule:
         for name, given in self.at.items():
             size = mesh.shape[mesh.index(name)]
             if not all(-size <= index < size for index in given):
-                raise InvalidError(f"at gives {list(given)} for {name}, which has the indices 0 to {size - 1}.")
+                raise InvalidError(
+                    f"at gives {list(given)} for {name}, which has the indices 0 to {size - 1}. Correct it."
+                )
             indices = sorted({index % size for index in given})
             steps = {high - low for low, high in pairwise(indices)}
             if len(steps) > 1:
@@ -173,7 +175,10 @@ class Deal:
     def counts_for(self, total: int, mesh: Mesh) -> Shape:
         """How many modules each index of ``over`` holds."""
         if self.counts is not None and sum(self.counts) != total:
-            raise InvalidError(f"The counts add up to {sum(self.counts)}, but there are {total} {self.name}.")
+            raise InvalidError(
+                f"The counts add up to {sum(self.counts)}, but there are {total} {self.name}. Correct them, or leave "
+                "them out."
+            )
         return self.counts or balanced_counts(total, mesh.sizes[self.over])
 
 

@@ -25,7 +25,7 @@ MAX_TILES = 1 << 22
 
 def check_tile_count(count: int) -> None:
     if count > MAX_TILES:
-        raise InvalidError(f"A tensor has {count:,} chunks or shards, and the limit is {MAX_TILES:,}.")
+        raise InvalidError(f"A tensor has {count:,} chunks or shards, and the limit is {MAX_TILES:,}. Use larger ones.")
 
 
 class CoverageError(InvalidError):

@@ -1,26 +1,35 @@
 """From the path or URL that a user gives to the storage behind it. obstore and the hub's client load on demand."""
 
 import os
+import re
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from reshard.errors import ReshardError
+from reshard.errors import InvalidError, ReshardError
 from reshard.storage.folder import Folder
 from reshard.storage.local import LocalFolder
 from reshard.storage.staging import work_folder
 from reshard.storage.union import UnionFolder
-from reshard.text import suggest
+from reshard.text import brief, suggest
 
 PathLike = str | os.PathLike[str]
 BUCKET_SCHEMES = ("s3", "gs", "az")
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+
+
+def path_text(path: object) -> str:
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str):
+        raise InvalidError(f"{brief(path)} is not a path. Give the path of a file or folder, as a str or a Path.")
+    return text
 
 
 def url_of(path: PathLike) -> str | None:
     """The URL that ``path`` is, without a slash at its end; None for a path on a disk."""
-    text = os.fspath(path)
+    text = path_text(path)
     scheme, separator, rest = text.partition(":/")
     if not separator or not scheme.isalnum() or scheme == "file":
         return None
@@ -30,11 +39,11 @@ def url_of(path: PathLike) -> str | None:
 
 
 def local_path(path: PathLike) -> Path:
-    text = os.fspath(path).removeprefix("file://")
+    text = path_text(path).removeprefix("file://")
     if not text or "\0" in text:
         raise ReshardError(f"{text!r} is not a path. Give the file or folder of a checkpoint.")
     if url_of(text):
-        raise ReshardError(f"{text} is a URL, but this needs a path on a disk.")
+        raise ReshardError(f"{text} is a URL, but this needs a path on a disk. Download it, and give the copy.")
     return Path(os.path.expanduser(text))
 
 
@@ -65,8 +74,8 @@ def anchored(path: PathLike) -> PathLike:
     """``path`` for use after the call has returned, when the process may have another working folder."""
     if isinstance(path, _Anchored):
         return path
-    with suppress(ReshardError, TypeError):  # what is no path on a disk is dealt with where it is used
-        return _Anchored(os.fspath(path), _absolute(path), threading.get_ident())
+    with suppress(ReshardError):  # what is no path on a disk is dealt with where it is used
+        return _Anchored(path_text(path), _absolute(path), threading.get_ident())
     return path
 
 
@@ -93,6 +102,8 @@ def locate(path: PathLike) -> tuple[Folder, str | None]:
         return LocalFolder(local), None
     if os.path.exists(local):
         return LocalFolder(local.parent), local.name
+    if _HUB_NAME.fullmatch(name := path_text(path)) and not os.path.exists(local.parent):
+        raise ReshardError(f"{name} does not exist. Check the path, or for a model on the Hub, write hf://{name}.")
     listable = os.path.isdir(local.parent) and os.access(local.parent, os.R_OK)
     raise _not_found(local, local.name, os.listdir(local.parent) if listable else [])
 

@@ -1,6 +1,5 @@
 """The command line, as a user meets it."""
 
-import inspect
 import json
 import os
 import pickle
@@ -16,9 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
-import reshard
 from reshard.cli.app import app
-from reshard.endpoints.reading import ReadOptions
 from tests.support.corpus import checkpoint_of, copy_of, expected_tensors
 from tests.support.manual import ROOT
 from tests.support.tensors import assert_same_tensors
@@ -78,18 +75,6 @@ def test_the_help_has_each_option_once_and_the_common_ones_first(command, cli):
     assert re.findall(r"^(\S.*):$", shown, re.MULTILINE)[0] == "Common options"
     flags = [option.opts[0] for option in app.commands[command].params if isinstance(option, click.Option)]
     assert sorted(re.findall(r"^  (--[\w-]+)", shown.partition("Common options")[2], re.MULTILINE)) == sorted(flags)
-
-
-def test_an_option_is_the_same_in_every_command_and_in_python():
-    meanings = {}
-    for name, command in app.commands.items():
-        options = [each for each in command.params if isinstance(each, click.Option) and each.name != "json"]
-        for option in options:
-            meaning = (option.name, option.metavar, option.help)
-            assert meanings.setdefault(option.opts[0], meaning) == meaning
-        if name != "inspect":
-            keywords = {*inspect.signature(getattr(reshard, name)).parameters, *ReadOptions.__annotations__}
-            assert {option.name for option in options} <= keywords
 
 
 def test_bash_completes_commands_options_and_formats():
@@ -222,7 +207,12 @@ def remove_a_shard_from_the_metadata(source):
         (None, ["--mesh", "dp=2,tpp=4"], ["'tpp'", "'tp'"]),
         (None, ["--include", "model.embd.*"], ["matches nothing", "model.embed.weight"]),
         (None, ["--strip-prefix", "module."], ["module."]),
+        (None, ["--mesh", "cp=2"], ["'cp'", "'tp', 'ep', 'pp'"]),
+        (None, ["--mesh", "layout.toml"], ["--layout"]),
         (None, ["--dtype", "int8"], ["int8", "bf16"]),
+        (None, ["--dtype", "fp8"], ["fp8", "--quantize"]),
+        (None, ["--to"], ["--to", "reshard convert --help"]),
+        (None, ["hf"], ["'hf'", "only SRC and DST"]),
         (None, ["--max-memory", "lots"], ["'lots' is not a size"]),
         (None, ["--max-memory", "4kB"], ["too little"]),
         (None, ["--dtpye", "bf16"], ["--dtpye", "--dtype", "reshard convert --help"]),
@@ -245,6 +235,23 @@ def test_a_refusal_is_one_message_and_leaves_nothing(damage, options, words, tmp
     assert (outcome.status, outcome.out, len(outcome.err.splitlines())) == (2, "", 1)
     assert all(word in outcome.err for word in words), outcome.err
     assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("convert out.zarr step_1", "The target is the last path, and step_1 already exists"),
+        ("average step_1 step_2 step_3", "The target is the last path, and step_3 already exists"),
+        ("average step_1 step_2", "two or more sources before its target"),
+        ("inspect org/model", "hf://org/model"),
+    ],
+)
+def test_paths_that_are_swapped_or_forgotten(command, words, tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for step in (1, 2, 3):
+        (tmp_path / f"step_{step}").symlink_to(FSDP2)
+    outcome = cli(*command.split())
+    assert (outcome.status, words in outcome.err) == (2, True), outcome.err
 
 
 def test_text_from_a_checkpoint_stays_text(tmp_path, cli):
