@@ -18,6 +18,8 @@ from reshard.checkpoint.dtypes import DTYPES, Array, name_of
 from reshard.errors import InvalidError
 
 MAX_NESTING = 100
+_TOO_DEEP = f"A value is nested more than {MAX_NESTING} deep, or holds itself."
+PLAIN_SCALARS = (type(None), bool, int, float, complex, str, bytes, bytearray)  # that an object entry holds as they are
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ _MAPPINGS: dict[type, str] = {dict: "$dict", OrderedDict: "$ordered_dict", Count
 def encode(value: Any, depth: int = 0) -> Any:
     """The tagged form of a value."""
     if depth > MAX_NESTING:
-        raise InvalidError(f"A value is nested more than {MAX_NESTING} deep, or holds itself.")
+        raise InvalidError(_TOO_DEEP)
     kind = type(value)
     if value is None or kind is bool:
         return value
@@ -184,7 +186,7 @@ def same_value(a: object, b: object) -> bool:
 def map_values(value: Any, change: Callable[[Any], object], depth: int = 0) -> Any:
     """Rebuild the plain containers in ``value`` with ``change`` applied to everything else."""
     if depth > MAX_NESTING:
-        raise InvalidError(f"A value is nested more than {MAX_NESTING} deep, or holds itself.")
+        raise InvalidError(_TOO_DEEP)
     kind = type(value)
     if kind is list or kind in _COLLECTIONS:
         return kind(map_values(item, change, depth + 1) for item in value)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.documents import parse_document
 from reshard.errors import InvalidError, ReshardError, warn
-from reshard.formats.detect import step_of
+from reshard.formats.run_folders import step_of
 from reshard.models.lora import merge
 from reshard.models.ties import HEAD, embedding_of, is_tied
 from reshard.storage.blob import Extent

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from reshard.errors import ReshardError, warn
 from reshard.formats.assets import WEIGHT_SUFFIXES
-from reshard.formats.detect import later_strays, series_of, step_of
+from reshard.formats.detect import later_strays
+from reshard.formats.run_folders import series_of, step_of
 from reshard.storage.places import PathLike, base_name, locate
 from reshard.text import count, some
 

@@ -12,10 +12,10 @@ from reshard.formats.base import Format, Source
 from reshard.formats.detect import foreign_entries, format_of
 from reshard.formats.registry import target_format
 from reshard.storage import posix
-from reshard.storage.folder import Target, already_exists
 from reshard.storage.local import LocalFolder
 from reshard.storage.places import PathLike, base_name, local_path, url_of
 from reshard.storage.staging import LocalTarget, MountedTarget, is_taken
+from reshard.storage.target import Target, already_exists
 from reshard.text import some
 
 

@@ -16,7 +16,7 @@ from reshard.engine.sink import Sink, Transfer
 from reshard.engine.stats import SourceStats
 from reshard.engine.sweeps import sweeps_of
 from reshard.engine.units import Window, WorkUnit, even_units, file_units, windows
-from reshard.storage.folder import Target
+from reshard.storage.target import Target
 from reshard.text import count, format_size
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from reshard.checkpoint.dtypes import Array
 from reshard.checkpoint.tensor import Tensor
+from reshard.errors import ReshardError
 from reshard.sharding.box import Box, Shape
 from reshard.sharding.tiling import Grid, Mosaic, Tiling, tile
 from reshard.storage.blob import split_range
@@ -173,3 +174,13 @@ class Sink:
     headers: Sequence[Part] = ()
     footers: Sequence[tuple[str, Callable[[], Part]]] = ()  # each with its file
     documents: Callable[[], Iterable[tuple[str, bytes]]] = tuple  # whole small files; the last completes the target
+
+    def __post_init__(self) -> None:
+        for key in self.sizes:
+            check_inside(key)
+
+
+def check_inside(key: str) -> None:
+    """A format may name its files after entries, and those names come from the source."""
+    if key.startswith("/") or (".." in key and ".." in key.split("/")):
+        raise ReshardError(f"The file {key!r} would lie outside the target. Give its entry another name with --rename.")

@@ -15,13 +15,13 @@ from reshard.checkpoint.dtypes import Array
 from reshard.engine.checksums import Fragments, crcs_of
 from reshard.engine.cuts import Cut, are_few_and_long, flat_bytes
 from reshard.engine.reader import Reader
-from reshard.engine.sink import Sink, Slots
+from reshard.engine.sink import Sink, Slots, check_inside
 from reshard.engine.units import Band, WorkUnit
 from reshard.sharding.box import Box
 from reshard.sharding.tiling import Tiling
 from reshard.storage.blob import split_range
-from reshard.storage.folder import Staging, Target
 from reshard.storage.ranges import Column
+from reshard.storage.target import Staging, Target
 from reshard.storage.threads import REQUESTS_AT_ONCE, share
 
 _LARGE_WRITE = 256 << 10  # worth a call of its own, and not worth a copy
@@ -238,6 +238,7 @@ class SinkWriter:
 
         def all_but_last() -> Iterator[tuple[str, bytes]]:
             for document in sink.documents():
+                check_inside(document[0])
                 yield from last
                 last[:] = [document]
 

@@ -16,7 +16,7 @@ import obstore
 from obstore import exceptions
 from obstore.store import from_url
 
-from reshard.errors import ConnectionLostError, ReshardError, damaged, warn
+from reshard.errors import ConnectionLostError, ReshardError, changed, damaged, warn
 from reshard.storage.blob import Blob, Bytes
 from reshard.storage.folder import Folder
 from reshard.storage.litter import files_and_folders
@@ -111,7 +111,7 @@ class Bucket:
                 raise ReshardError(f"Cannot {verb} {name}: {_reason(error)}. Check the bucket's name.") from None
             raise damaged(name, "is missing") from None
         except exceptions.PreconditionError:
-            raise ReshardError(f"{name} changed while it was being read. Wait until its writer is done.") from None
+            raise changed(name) from None
         except (exceptions.BaseError, OSError, ValueError) as error:
             if _PASSING.search(str(error)) and (self._answered or not _ROLE_SERVICE.search(str(error))):
                 raise ConnectionLostError(

@@ -14,6 +14,7 @@ import obstore
 
 from reshard.errors import ReshardError
 from reshard.storage.bucket import LEASE, Bucket, BucketFolder
+from reshard.storage.target import being_written
 
 LEASE_SECONDS = 12.0
 _LOOKS = 12  # that a rival takes in that time
@@ -45,16 +46,13 @@ class Lease:
                 "writes to it, or choose another target."
             ) from None
 
-    def _taken(self) -> ReshardError:
-        return ReshardError(f"Another process is writing {self._folder}. Wait for it, or choose another target.")
-
     def await_lapse(self) -> Holder | None:
         """The last holder, once it is sure to be gone. Looks count, not time: in an outage, none can renew."""
         earlier = self._read(self._bucket)
         for _ in range(_LOOKS if earlier and not earlier.released else 0):
             time.sleep(LEASE_SECONDS / _LOOKS)
             if self._read(self._bucket) != earlier:
-                raise self._taken()
+                raise being_written(self._folder)
         return earlier
 
     def take(self, *, first: bool) -> None:
@@ -72,7 +70,7 @@ class Lease:
 
     def check(self, bucket: Bucket | None = None) -> None:
         if (holder := self._read(bucket or self._bucket)) is None or holder.token != self._holder.token:
-            raise self._taken()
+            raise being_written(self._folder)
 
     def check_if_stale(self) -> None:
         """After a stall or a suspend, another writer may have taken over, whose objects we must not replace."""

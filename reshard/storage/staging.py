@@ -29,15 +29,20 @@ from zlib_ng.zlib_ng import crc32
 from reshard.errors import ReshardError, warn
 from reshard.storage import posix
 from reshard.storage.blob import Bytes
-from reshard.storage.folder import Staging, Target, already_exists, resumes, worth_resuming
 from reshard.storage.litter import is_litter
 from reshard.storage.local_files import LocalFiles
 from reshard.storage.mounted import NO_RENAME, MountedFiles, cannot_rename, check_renames
 from reshard.storage.removal import discard, empty_trash, new_trash, remove
+from reshard.storage.target import Staging, Target, already_exists, being_written, offer_resume, resumes, worth_resuming
 from reshard.text import format_size
 
 PARTIAL_SUFFIX = ".partial"
 _MAKE_ROOM = "Free some space, or write to another disk."
+_NEXT_STEPS: dict[int | None, str] = {
+    errno.ENOSPC: _MAKE_ROOM,
+    errno.EDQUOT: _MAKE_ROOM,
+    errno.ENOTDIR: "A part of its path is a file: choose another target.",
+}
 
 
 def work_folder(target: Path) -> Path:
@@ -72,8 +77,7 @@ class _Writing:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, OSError):
-            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-            step = _MAKE_ROOM if full else "Check the folder's permissions and its disk."
+            step = _NEXT_STEPS.get(error.errno, "Check the folder's permissions and its disk.")
             raise ReshardError(f"Cannot write {self._target}: {error.strerror or error}. {step}") from None
 
 
@@ -196,9 +200,7 @@ class LocalStaging(LocalWriter):
             try:
                 fcntl.flock(lock.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise ReshardError(
-                    f"Another process is writing {self.target}. Wait for it, or choose another target."
-                ) from None
+                raise being_written(self.target) from None
             except OSError as error:
                 if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
                     raise
@@ -251,7 +253,7 @@ class LocalStaging(LocalWriter):
             self._restore_old()
             unfinished = not self._committed and self._plan.exists() and any(self._notes.glob("*"))
             if error and unfinished and worth_resuming(error):
-                error.add_note(f"The unfinished work is in {self.work}: go on with --resume, or delete it.")
+                offer_resume(error, self.work)
             else:
                 self._remove_work()
         self._lock = None
@@ -319,11 +321,11 @@ class MountedTarget(LocalTarget):
         return 64  # each is an upload, for which the mount holds buffers
 
 
-class _Sweep(LocalStaging):
+class _Clearing(LocalStaging):
     def _prepare(self, plan: str | None, resume: bool) -> None:
         """Nothing is begun, so there is no fresh start to warn of."""
 
 
 def clear_leftovers(target: Path) -> None:
     """Remove what an interrupted run has left. Refuses while another process writes ``target``."""
-    _Sweep(target).close(None)
+    _Clearing(target).close(None)

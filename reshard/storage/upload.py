@@ -26,10 +26,10 @@ from reshard.errors import ConnectionLostError, ReshardError
 from reshard.sharding.box import ceil_div
 from reshard.storage.blob import Bytes
 from reshard.storage.bucket import UNFINISHED, Bucket, bucket_folder
-from reshard.storage.folder import Staging, Target, already_exists, resumes, worth_resuming
 from reshard.storage.in_order import InOrder
 from reshard.storage.lease import Lease
 from reshard.storage.litter import is_litter
+from reshard.storage.target import Staging, Target, already_exists, offer_resume, resumes, worth_resuming
 from reshard.text import format_size
 
 MIN_PART_BYTES = 5 << 20  # S3's limits
@@ -177,7 +177,7 @@ class BucketStaging(BucketWriter):
         with contextlib.suppress(ReshardError):  # the next run clears what is left
             self._lease.check()
             if error and self._resumable and worth_resuming(error) and self._paths(_NOTES):
-                error.add_note(f"The unfinished work is in {self._target}: go on with --resume, or delete it.")
+                offer_resume(error, self._target)
                 self._lease.release()
             else:
                 self._bucket.delete(self._paths())

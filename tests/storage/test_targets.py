@@ -9,6 +9,8 @@ import stat
 import pytest
 
 import reshard
+from reshard.engine.sink import Sink, SlotTable
+from reshard.formats.base import Format
 from tests.support.corpus import checkpoint_of, copy_of, expected_tensors
 from tests.support.tensors import assert_same_tensors
 
@@ -18,6 +20,21 @@ LLAMA = checkpoint_of("hf-llama")
 
 def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("as_document", [False, True])
+def test_a_format_that_names_files_after_entries_cannot_be_led_out_of_the_target(as_document, tmp_path):
+    def write(checkpoint, options):
+        [(name, tensor)], slots = checkpoint.tensors.items(), SlotTable()
+        if as_document:
+            return Sink(slots, {}, documents=lambda: [(name, b"?")])
+        slots.add_whole(name, tensor, name, 0)
+        return Sink(slots, {name: tensor.nbytes})
+
+    options = {"include": "model.norm.weight", "rename": {"model.norm.weight": "../../escaped"}}
+    with pytest.raises(reshard.ReshardError, match="outside the target"):
+        reshard.convert(LLAMA, tmp_path / "out", to=Format("named", None, None, write), **options)
+    assert not list(tmp_path.iterdir())
 
 
 def test_one_file_over_an_earlier_three(tmp_path, cli):
