@@ -1,1 +1,1 @@
-"""Lazy changes to a checkpoint. None of them touches tensor data."""
+"""Lazy changes to a checkpoint. They describe new tensors, and a run computes them."""

@@ -29,7 +29,8 @@ class _Mean(Alike, Rounded):
 
     def compute(self, box: Box, inputs: Sequence[Array], out: Array) -> None:
         is_narrow = all(tensor.dtype.itemsize == 2 for tensor in (self, *self.inputs))
-        weights = self._weights.astype("c16" if _is_complex(self.dtype) else "f4" if is_narrow else "f8")
+        wide = np.complex128 if _is_complex(self.dtype) else np.float32 if is_narrow else np.float64
+        weights = self._weights.astype(wide)
 
         def term(number: int, part: Box) -> Array:
             values = widened(inputs[number][part.slices], self.inputs[number].dtype, weights.dtype)

@@ -19,6 +19,8 @@ _FLOAT32 = DTYPES["float32"]
 
 
 class _Rounding(Computed):
+    """It warns once if its values do not fit its dtype."""
+
     name: str
     _overflowed = False
 
@@ -28,11 +30,14 @@ class _Rounding(Computed):
     def _warn_of_overflow(self, kind: str, flag: int) -> None:
         if not self._overflowed:
             self._overflowed = True
-            warn(f"Some values of {self.name!r} are too large for {self.dtype} and became infinite.")
+            warn(
+                f"Some values of {self.name!r} are too large for {self.dtype} and became infinite. Choose a --dtype "
+                "of a wider range, as bf16 has beside fp16."
+            )
 
 
 class Rounded(_Rounding):
-    """It has no dtype of its own, and rounds float32 to whichever it is given. So a cast only gives it another."""
+    """It computes wide floats, and rounds them last. So a cast only sets its dtype, and nothing rounds twice."""
 
     def __init__(self, name: str) -> None:
         self.name, self.dtype = name, _FLOAT32
@@ -53,14 +58,14 @@ class _Cast(Alike, _Rounding):
                 round_into(out[part.slices], self.dtype, values[part.slices])
 
 
-def _shows_rounded(tensor: Tensor) -> bool:
-    return isinstance(tensor, Rounded) or (isinstance(tensor, View) and any(map(_shows_rounded, tensor.inputs)))
+def _is_made_of_rounded(tensor: Tensor) -> bool:
+    return isinstance(tensor, Rounded) or (isinstance(tensor, View) and any(map(_is_made_of_rounded, tensor.inputs)))
 
 
 def cast(tensor: Tensor, dtype: DType, name: str) -> Tensor:
     if tensor.dtype is dtype:
         return tensor
-    if _shows_rounded(tensor):
+    if _is_made_of_rounded(tensor):
         tensor = copy(tensor) if isinstance(tensor, Rounded) else tensor.with_inputs(lambda t: cast(t, dtype, name))
         tensor.dtype = dtype
         return tensor
@@ -71,7 +76,7 @@ def cast(tensor: Tensor, dtype: DType, name: str) -> Tensor:
 
 
 def before_cast(tensor: Tensor) -> Tensor:
-    """The tensor of which one of torch's casts gives this one, or else itself."""
+    """The tensor that this one is a cast of, past the float32 on the way. Itself if it is no cast."""
     if not isinstance(tensor, _Cast):
         return tensor
     inner = tensor.source
@@ -83,10 +88,10 @@ def cast_floats(checkpoint: Checkpoint, dtype: DType, keep: Sequence[str] = ()) 
     """Cast every float tensor but codes, their scales and those that match ``keep``, and say so in the config."""
     kept = {checkpoint.tensors[name] for name in matching(keep, list(checkpoint.tensors), "--keep-dtype")}
     changed = {name: t for name, t in checkpoint.tensors.items() if t.dtype.is_castable and t not in kept}
-    encoded = sorted(name for name in encoded_names(checkpoint) if name in changed and changed.pop(name).dtype != dtype)
-    if encoded:
+    encoded = {name: changed.pop(name) for name in encoded_names(checkpoint) & changed.keys()}
+    if spared := sorted(name for name, tensor in encoded.items() if tensor.dtype is not dtype):
         warn(
-            f"--dtype leaves quantised weights and their scales as they are: {some(encoded, 1)}. "
+            f"--dtype leaves quantised weights and their scales as they are: {some(spared, 1)}. "
             f"For plain {dtype} weights, add --dequantize."
         )
     steps = [name for name, t in changed.items() if name.endswith(".step") and t.dtype.itemsize > dtype.itemsize == 2]

@@ -28,6 +28,8 @@ from reshard.errors import InvalidError, ReshardError
 from reshard.text import some
 from reshard.transforms.views import SameShape
 
+WITHOUT_OPTIMIZER = "Leave the optimizer out with --exclude."
+
 Change = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
@@ -64,6 +66,7 @@ def with_followers(checkpoint: Checkpoint, moves: Sequence[Move]) -> list[Move]:
     """The moves, and those that they imply for each optimizer entry that has no move of its own."""
     states = checkpoint.roles.followers
     moved = _by_source(moves)
+    # For each parameter, its state's names by their kind: what stands before and after the parameter's own name.
     owned: dict[str | None, dict[tuple[str, str], str]] = {}
     for name, state in states.items():
         if name not in moved:
@@ -79,10 +82,10 @@ def with_followers(checkpoint: Checkpoint, moves: Sequence[Move]) -> list[Move]:
                 lacking = next(source for source in move.sources if source not in holders)
                 raise ReshardError(
                     f"{names[0]!r} has no counterpart for {lacking!r}, with which its parameter is joined. "
-                    "Leave the optimizer out with --exclude."
+                    f"{WITHOUT_OPTIMIZER}"
                 )
-            stem = states[names[0]].stem
-            targets = tuple(kind[0] + new_stem(stem, holders[0], target) + kind[1] for target in move.targets)
+            (prefix, suffix), stem = kind, states[names[0]].stem
+            targets = tuple(prefix + new_stem(stem, holders[0], target) + suffix for target in move.targets)
             implied.append(Move(names, targets, _change_for_state(checkpoint, move, holders, names)))
     return [*moves, *implied]
 
@@ -94,11 +97,11 @@ def _change_for_state(checkpoint: Checkpoint, move: Move, holders: list[str], na
     if all(tensors[name].shape == tensors[holder].shape for name, holder in zip(names, holders, strict=True)):
         return move.change
     if all(prod(tensors[name].shape) == 1 for name in names):
-        advice = "Their parameters are joined, and can have only one. Leave the optimizer out with --exclude."
+        advice = f"Their parameters are joined, and can have only one. {WITHOUT_OPTIMIZER}"
         return lambda counts: _copies(agreed(counts, names, advice), len(move.targets))
     raise ReshardError(
         f"{names[0]!r} has shape {list(tensors[names[0]].shape)} and its parameter {list(tensors[holders[0]].shape)}, "
-        "so it cannot follow the parameter's change of shape. Leave the optimizer out with --exclude."
+        f"so it cannot follow the parameter's change of shape. {WITHOUT_OPTIMIZER}"
     )
 
 
@@ -175,8 +178,7 @@ def _unchanged(move: Move, sources: Sequence[Any]) -> list[Any]:
     """Only object entries come several at a time: the step counts or settings of parameters that are joined."""
     if len(sources) > 1 and not all(same_value(sources[0](), other()) for other in sources[1:]):
         raise ReshardError(
-            f"{some(map(repr, move.sources), 3)} differ, but their parameters are joined. "
-            "Leave the optimizer out with --exclude."
+            f"{some(map(repr, move.sources), 3)} differ, but their parameters are joined. {WITHOUT_OPTIMIZER}"
         )
     return [sources[0]] * len(move.targets)
 
@@ -222,7 +224,7 @@ def _new_stems(parameters: Mapping[str, str | None], moves_by_source: Mapping[st
             if not members.issuperset(move.sources) and move.targets[0] not in move.sources:
                 raise ReshardError(
                     f"{move.targets[0]!r} is made of parameters that are not all in one of the optimizer's groups. "
-                    "Leave the optimizer out with --exclude."
+                    f"{WITHOUT_OPTIMIZER}"
                 )
             done.update(move.sources)
             listed += [new_stem(stem, parameter, target) for target in move.targets]

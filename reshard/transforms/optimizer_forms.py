@@ -28,12 +28,9 @@ from reshard.checkpoint.tensor import Tensor
 from reshard.engine.arrays import read_array
 from reshard.errors import ReshardError, parsing, warn
 from reshard.text import some
+from reshard.transforms.moves import WITHOUT_OPTIMIZER as WITHOUT_OPTIMIZER
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-WITHOUT_OPTIMIZER = "Leave the optimizer out with --exclude."
-
-Group = dict[str, Any]
-
 MEGATRON_MASTERS = ("param", "fp32_param")  # Megatron-Core keeps the masters among the optimizer's state
 _MEGATRONS = re.compile(r"optimizer\.(\d+\.)?(optimizer\.|param_groups\.|param_state|state\.common_step$|state$)")
 _ADAM = ("lr", "betas", "eps", "weight_decay", "amsgrad", "maximize", "decoupled_weight_decay")
@@ -44,6 +41,8 @@ _ADAMW_DEFAULTS = dict.fromkeys(("amsgrad", "maximize", "capturable", "different
     "decoupled_weight_decay": True,
 }
 _SAMPLE = 256
+
+Group = dict[str, Any]
 
 
 def megatron_states(checkpoint: Checkpoint) -> dict[str, OptimizerState]:
@@ -125,8 +124,10 @@ def _megatron_groups(checkpoint: Checkpoint) -> list[Group]:
         if optimizer.startswith("optimizer.")
     ]
     if not groups:
-        raise ReshardError(f"Megatron's optimizer lacks its param_groups. Include them. Or: {WITHOUT_OPTIMIZER}")
-    return sorted(groups, key=lambda g: bool(g.get("is_decoupled_lr")) or not g.get("default_config", True))
+        raise ReshardError(
+            "Megatron's optimizer lacks its param_groups. Include them, or leave the optimizer out with --exclude."
+        )
+    return sorted(groups, key=lambda group: bool(group.get("is_decoupled_lr")) or not group.get("default_config", True))
 
 
 def _torch_groups(

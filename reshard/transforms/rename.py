@@ -21,9 +21,8 @@ def rename(checkpoint: Checkpoint, rules: Renames) -> Checkpoint:
     pending = deque(_pairs(rules))
     while pending:
         states = checkpoint.roles.followers
-        new_names = _whole_names(pending, set(checkpoint.names), states) or _new_names(
-            checkpoint.names, *pending.popleft()
-        )
+        if not (new_names := _whole_names(pending, set(checkpoint.names), states)):
+            new_names = _new_names(checkpoint.names, *pending.popleft())
         new_names |= _followed(states, new_names)
         checkpoint = apply_moves(checkpoint, [Move((name,), (target,)) for name, target in new_names.items()])
     return checkpoint

@@ -296,6 +296,8 @@ def test_a_plain_adapter_needs_no_torch():
         ({"lora_alpha": float("nan")}, "not a finite"),
         ({"alpha_pattern": {"(": 1}}, "no config of a LoRA"),
         ({"target_modules": "("}, "no config of a LoRA"),
+        ({"target_modules": "q{99999999999}"}, "no config of a LoRA"),
+        ({"rank_pattern": {"(" * 2000: 1}}, "no config of a LoRA"),
         ({"use_dora": True}, "calls for A, B, magnitude_vector"),
     ],
 )

@@ -15,6 +15,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import NamedTuple
 
 from reshard.checkpoint.checkpoint import Checkpoint
@@ -61,9 +62,8 @@ class Adapter:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [
-            tensor for own in self.factors.values() for each in own for tensor in each if isinstance(tensor, Tensor)
-        ]
+        all_factors = chain.from_iterable(self.factors.values())
+        return [part for factors in all_factors for part in factors if isinstance(part, Tensor)]
 
     @property
     def holds_its_model(self) -> bool:
@@ -89,6 +89,7 @@ def _holders(names: Iterable[str]) -> set[str]:
 
 
 def _endings(names: Iterable[str]) -> set[str]:
+    """``a.b.c``, ``b.c`` and ``c`` of each."""
     return {name.split(".", skipped)[-1] for name in names for skipped in range(name.count(".") + 1)}
 
 
@@ -166,7 +167,11 @@ def _factors(holder: str, parts: dict[str, Tensor], config: LoraConfig) -> Facto
         raise ReshardError(f"The adapter wraps a MultiheadAttention ({holder}), which reshard cannot merge. Use PEFT.")
     of_embedding = "embedding_A" in parts or "embedding_B" in parts
     a, b = ("embedding_A", "embedding_B") if of_embedding else ("A", "B")
-    expected = {a, b, *["magnitude_vector"] * config.use_dora, *["bias"] * (config.lora_bias and not of_embedding)}
+    expected = {a, b}
+    if config.use_dora:
+        expected.add("magnitude_vector")
+    if config.lora_bias and not of_embedding:
+        expected.add("bias")
     if parts.keys() != expected:
         raise ReshardError(
             f"Of {holder} the adapter holds {some(sorted(parts))}, but its config calls for {some(sorted(expected))}. "

@@ -56,14 +56,18 @@ class LoraConfig(msgspec.Struct, frozen=True):
                 )
         try:
             config = msgspec.convert(settings, LoraConfig)
-            for pattern in (*(config.rank_pattern or ()), *(config.alpha_pattern or ())):
-                _ending(pattern)
-            config.targets_module("")  # it may be a pattern too
-        except (msgspec.ValidationError, re.error) as error:
+            config._compile_patterns()
+        except (msgspec.ValidationError, re.error, OverflowError, RecursionError) as error:
             raise ReshardError(f"{file} is no config of a LoRA adapter ({error}). Correct the file.") from None
         if not all(map(math.isfinite, (config.lora_alpha, *(config.alpha_pattern or {}).values()))):
             raise ReshardError(f"{file} has an alpha that is not a finite number. Correct the file.")
         return config
+
+    def _compile_patterns(self) -> None:
+        for pattern in (*(self.rank_pattern or ()), *(self.alpha_pattern or ())):
+            _ending(pattern)
+        if isinstance(self.target_modules, str):
+            re.compile(self.target_modules)
 
     def rank(self, key: str) -> int:
         return _by_pattern(self.rank_pattern, key, self.r)
@@ -80,7 +84,10 @@ class LoraConfig(msgspec.Struct, frozen=True):
         return isinstance(init, str) and init.lower() not in _INITS_THAT_KEEP_THE_BASE
 
     def took_rows_for_inputs(self, are_inputs: bool) -> bool:
-        """For a stack of experts. PEFT always did so before 0.19, and that version did the opposite of the model."""
+        """Whether PEFT took the rows of a stack of experts for its inputs, given whether they are.
+
+        Before 0.19 it always did. 0.19.0 took them the wrong way round, and later versions follow the model.
+        """
         found = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", self.peft_version or "")
         if found and (version := tuple(map(int, found.groups()))) <= (0, 19, 0):
             return version < (0, 19, 0) or not are_inputs

@@ -49,11 +49,12 @@ def find_targets(base: Checkpoint, adapter: Adapter, ask: AskModel) -> list[Targ
         if adapter.config.targets_parameter(name) or (len(shape) == 3 and not name.endswith(".weight")):
             parameters.setdefault(name.rpartition(".")[0], []).append(name)
 
-    choices: dict[str, list[list[Target]]] = {}
+    choices: dict[str, list[list[Target]]] = {}  # for each module, the ways in which its factors fit its weights
     for module, factors in adapter.factors.items():
         weight, own = f"{module}.weight", parameters.get(module, [])
         if weight in shapes and not any(map(adapter.config.targets_parameter, own)):
-            names, ways = [weight], [[Target(weight, factors[0], module, turned)] for turned in (False, True)]
+            names = [weight]
+            ways = [[Target(weight, factors[0], module, transposed)] for transposed in (False, True)]
         elif own:
             names, ways = own, list(_pairings(own, factors, shapes))
         else:
@@ -65,11 +66,12 @@ def find_targets(base: Checkpoint, adapter: Adapter, ask: AskModel) -> list[Targ
                 f"do not fit {some(f'{name} {list(shapes[name])}' for name in names)}. {_wrong_base(base)}"
             )
 
-    turned = {way[0].transposed for module, (way, *others) in choices.items() if not others and _is_linear(way, module)}
+    # Which way round the weights lie whose shapes leave no doubt.
+    certain = {way[0].transposed for name, (way, *others) in choices.items() if not others and _is_linear(way, name)}
     targets = []
     for module, ways in choices.items():
         if len(ways) > 1 and ways[0][0].key == module:
-            ways = [ways[_is_conv1d(base, adapter, module, turned, ask)]]
+            ways = [ways[_is_conv1d(base, adapter, module, certain, ask)]]
         targets += ways[0] if len(ways) == 1 else _as_the_model_has_them(adapter, module, ways, ask)
     for target in targets:
         _check_rank(adapter, target, shapes)
@@ -84,9 +86,9 @@ def experts_in(target: Target, shape: Shape) -> int | None:
 def _pairings(names: list[str], factors: list[Factors], shapes: Mapping[str, Shape]) -> Iterator[list[Target]]:
     """The stacks of one module all lie the same way round, and a plain matrix is never transposed."""
     for order in permutations(names, len(factors)):
-        for turned in (False, True) if any(len(shapes[name]) == 3 for name in order) else (False,):
+        for transposed in (False, True) if any(len(shapes[name]) == 3 for name in order) else (False,):
             pairs = zip(order, factors, strict=True)
-            yield [Target(name, own, name, turned and len(shapes[name]) == 3) for name, own in pairs]
+            yield [Target(name, own, name, transposed and len(shapes[name]) == 3) for name, own in pairs]
 
 
 def _fits(target: Target, shapes: Mapping[str, Shape]) -> bool:
@@ -96,24 +98,26 @@ def _fits(target: Target, shapes: Mapping[str, Shape]) -> bool:
     if a.shape[0] % (experts or 1) or b.shape[1:] != (a.shape[0], *[1] * (len(a.shape) - 2)):
         return False
     product = (b.shape[0], *a.shape[1:])
-    return len(shape) == 2 and shape == product[::-1] if target.transposed else shape == product and not of_embedding
+    if target.transposed:
+        return len(shape) == 2 and shape == product[::-1]
+    return shape == product and not of_embedding
 
 
 def _is_linear(way: list[Target], module: str) -> bool:
     return way[0].key == module and not way[0].factors.of_embedding and len(way[0].factors.a.shape) == 2
 
 
-def _is_conv1d(base: Checkpoint, adapter: Adapter, module: str, turned: set[bool], ask: AskModel) -> bool:
+def _is_conv1d(base: Checkpoint, adapter: Adapter, module: str, certain: set[bool], ask: AskModel) -> bool:
     """For a square weight. PEFT goes by the module's class, and leaves in fan_in_fan_out only what its last one was."""
     if (base.config() or {}).get("model_type") in _MADE_OF_CONV1D:
         return ".h." in f".{module}"
-    if not (adapter.config.fan_in_fan_out or any(turned)):
+    if not (adapter.config.fan_in_fan_out or any(certain)):
         return False
     if model := ask():
         return type(_submodule(model, module)).__name__ == "Conv1D"
-    if len(turned) > 1:
+    if len(certain) > 1:
         raise _undecided(module)
-    return any(turned) if turned else adapter.config.fan_in_fan_out
+    return any(certain) if certain else adapter.config.fan_in_fan_out
 
 
 def _as_the_model_has_them(adapter: Adapter, module: str, ways: list[list[Target]], ask: AskModel) -> list[Target]:
@@ -134,7 +138,7 @@ def _submodule(model: Model, name: str) -> Any:
     try:
         return model.module.get_submodule(name)
     except AttributeError:
-        raise Misfit(f"The model has no module {name}.") from None
+        raise Misfit(f"The model has no module {name}. Use the model that the adapter was trained on.") from None
 
 
 def _check_rank(adapter: Adapter, target: Target, shapes: Mapping[str, Shape]) -> None:

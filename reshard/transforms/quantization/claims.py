@@ -44,6 +44,7 @@ def is_stale(checkpoint: Checkpoint) -> bool:
 
 
 def _hints_at_codes(name: str, tensor: Tensor) -> bool:
+    """Whether it could belong to a scheme that reshard does not know."""
     module, _, leaf = name.rpartition(".")
     if not tensor.dtype.is_castable:
         return tensor.dtype.name not in NEVER_CODES and len(tensor.shape) > 1

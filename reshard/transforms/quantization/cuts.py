@@ -16,18 +16,18 @@ from reshard.sharding.placements import Cut, Fused, Shard, StridedShard
 from reshard.sharding.rulebook import DATA_PARALLEL
 from reshard.text import some
 from reshard.transforms.quantization.survey import survey
-from reshard.transforms.quantization.weight import Axes, Part, QuantizedWeight
+from reshard.transforms.quantization.weight import Axes, QuantizedWeight, WeightPart
 
 
-def cut_of_part(weight: QuantizedWeight, part: Part, cut: Cut | None, ranks: int, over: str = "tp") -> Cut | None:
+def cut_of_part(weight: QuantizedWeight, part: WeightPart, cut: Cut | None, ranks: int) -> Cut | None:
     """What a cut of the plain weight means for its codes or a side tensor. None if each rank needs all of it."""
     for dim, axis in enumerate(part.axes):
         if cut and axis and axis.dim == cut.dim and (count := part.tensor.shape[dim]) > 1:
             if found := _in_spans(cut, weight.plain.shape[cut.dim], Fraction(axis.span), dim, ranks):
                 return found
             raise InvalidError(
-                f"{over}={ranks} would split a block of {weight.name!r} {list(weight.plain.shape)}: {part.name!r} has "
-                f"one element for each {axis.span} indices of dim {cut.dim}. Choose a {over} that deals out its "
+                f"tp={ranks} would split a block of {weight.name!r} {list(weight.plain.shape)}: {part.name!r} has "
+                f"one element for each {axis.span} indices of dim {cut.dim}. Choose a tp that deals out its "
                 f"{count} blocks evenly, or add --dequantize."
             )
     return None
@@ -53,7 +53,8 @@ def _in_spans(cut: Cut, length: int, span: Fraction, dim: int, ranks: int) -> Cu
 
 def check_cuts(placed: Checkpoint) -> None:
     """For a target whose ranks each compute with their own file, whatever layout has cut it."""
-    uncut, compare = list[str](), cache(_compare)
+    uncut: list[str] = []
+    compare = cache(_compare)
     for weight in survey(placed).weights:
         codes, *sides = weight.parts.values()
         for side in sides:
@@ -73,6 +74,8 @@ def check_cuts(placed: Checkpoint) -> None:
 
 
 class _Fit(Enum):
+    """How a side tensor is cut beside its codes. A fault has the words for it as its value."""
+
     ALIKE = auto()
     UNCUT = auto()  # each rank has the whole side tensor
     SPLIT = "split a block"
@@ -83,6 +86,8 @@ _Stretches = list[tuple[int | Fraction, int | Fraction]]
 
 
 class _Cutting(NamedTuple):
+    """How a layout cuts one stored tensor of a weight."""
+
     spec: MeshShardingSpec
     shape: Shape
     axes: Axes
@@ -100,7 +105,7 @@ class _Cutting(NamedTuple):
         return held
 
 
-def _cutting(placed: Checkpoint, part: Part) -> _Cutting | None:
+def _cutting(placed: Checkpoint, part: WeightPart) -> _Cutting | None:
     """Without the cuts of data-parallel ranks, which gather a weight before they use it."""
     tensor = placed.tensors[part.name]
     if not isinstance(spec := tensor.spec, MeshShardingSpec):

@@ -18,29 +18,30 @@ def parted_codes(before: Checkpoint, after: Checkpoint) -> Iterator[tuple[str, s
             became.setdefault(origin, []).append(name)
 
     def modules(name: str) -> set[str]:
-        """Where it has got to. bitsandbytes' side tensors lie a level below their codes."""
+        """Where it has got to."""
         return {new.rpartition(".")[0] for origin in before.origin(name) for new in became.get(origin, ())}
 
     for _, codes, sides in coded_weights:
         homes = modules(codes)
         for side in sides.values() if homes else ():
-            places = (
-                {place.rpartition(".")[0] for place in modules(side)} if side.startswith(f"{codes}.") else modules(side)
-            )
+            places = modules(side)
+            if side.startswith(f"{codes}."):  # bitsandbytes' side tensors lie a level below their codes
+                places = {place.rpartition(".")[0] for place in places}
             if not is_of_activations(side) and not homes <= places:
                 yield codes, side
 
 
 def check_together(before: Checkpoint, after: Checkpoint, *, refuse: bool) -> None:
-    for codes, side in parted_codes(before, after):
-        message = (
-            f"{codes!r} is quantised, and means nothing without {side!r}, which is left out or renamed apart from it. "
-            "Use patterns that take all tensors of a module, as '*.q_proj.*' does."
-        )
-        if refuse:
-            raise ReshardError(message)
-        return warn(message)
-    return None
+    if not (parted := next(parted_codes(before, after), None)):
+        return
+    codes, side = parted
+    message = (
+        f"{codes!r} is quantised, and means nothing without {side!r}, which is left out or renamed apart from it. "
+        "Use patterns that take all tensors of a module, as '*.q_proj.*' does."
+    )
+    if refuse:
+        raise ReshardError(message)
+    warn(message)
 
 
 def check_loadable(checkpoint: Checkpoint, wanted: Callable[[str], DType | None]) -> None:

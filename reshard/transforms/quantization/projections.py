@@ -75,11 +75,10 @@ class Kept(NamedTuple):
         modules = [name.removesuffix(".weight") for name in weights]
         towers = dict.fromkeys(match[1] for match in map(_TOWER.search, modules) if match)
         patterns = [rf"(.*\.)?{tower}\." for tower in towers]
-        patterns += (
-            rf".*language_model\.(model\.)?{re.escape(inner)}$"
-            for module in (modules if towers else ())
-            if not _TOWER.search(module) and (inner := module[module.find("layers.") :]).startswith("layers.")
-        )
+        for module in modules if towers else ():
+            if "layers." in module and not _TOWER.search(module):
+                inner = module[module.index("layers.") :]
+                patterns.append(rf".*language_model\.(model\.)?{re.escape(inner)}$")
         stacks = {experts_of(name) for name in weights} - {experts_of(name) for name in quantized} - {""}
         patterns += (rf"{re.escape(stack)}\." for stack in sorted(stacks))
         patterns += [r".*\.router$"] if "gate" in map(layer_of, weights) else []  # as transformers renames some

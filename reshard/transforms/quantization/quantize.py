@@ -30,7 +30,7 @@ from reshard.transforms.select import matching
 def quantize(
     checkpoint: Checkpoint, scheme: str, keep: Sequence[str], stores_experts_apart: Callable[[str], bool]
 ) -> Checkpoint:
-    """``stores_experts_apart`` tells that of a ``model_type``."""
+    """``stores_experts_apart`` says of a ``model_type`` whether its files have the experts one by one."""
     quantizer, family = _quantizer_named(scheme), model_type(checkpoint)
     if coded_weights_of(checkpoint.tensors) or is_quantized(checkpoint):
         raise ReshardError(f"{checkpoint.location} is quantised already. To change its scheme, add --dequantize.")
@@ -83,7 +83,7 @@ def _why_none(checkpoint: Checkpoint, quantizer: Quantizer, kept: set[str], odd:
         return "--keep-dtype matches every projection. Use a narrower pattern."
     if transposed := [name for name in weights if may_be_transposed(name, family)]:
         return (
-            f"{transposed[0]!r} is named like GPT-2's Conv1D layers, and transformers loads these schemes only into "
+            f"{transposed[0]!r} is named like GPT-2's Conv1D layers, and transformers runs these schemes only in "
             "Linear layers. To halve a float32 model, use --dtype bf16 instead. Models such as Llama, Qwen and OPT "
             "can be quantised."
         )
@@ -133,7 +133,7 @@ def _projections(checkpoint: Checkpoint, kept: set[str], *, with_stacks: bool) -
     if chosen and (unknown := sorted(name for name in weights.keys() - chosen if not always_stays(name))):
         warn(
             f"Left {count(len(unknown), 'weight')} unquantised, as reshard does not know them for linear projections: "
-            f"{some(unknown, 3)}."
+            f"{some(unknown, 3)}. To accept that, name them with --keep-dtype."
         )
     return chosen
 

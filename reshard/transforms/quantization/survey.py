@@ -11,7 +11,7 @@ from reshard.transforms.quantization.coded import CodedWeight, coded_weights_of,
 from reshard.transforms.quantization.scheme import Meaning, Stored
 from reshard.transforms.quantization.schemes import SCHEMES, methods
 from reshard.transforms.quantization.settings import Settings, settings_of
-from reshard.transforms.quantization.weight import CODES, Part, QuantizedWeight
+from reshard.transforms.quantization.weight import CODES, QuantizedWeight, WeightPart
 
 
 class Survey(NamedTuple):
@@ -49,7 +49,7 @@ def _read(checkpoint: Checkpoint, coded: CodedWeight, settings: Settings) -> Qua
     if others := [name for role, name in names.items() if role not in axes and not is_of_activations(role)]:
         raise InvalidError(f"reshard does not know what {some(map(repr, others), 3)} does to it")
     parts = {
-        role: Part(name, tensors[role], axes.get(role, (None,) * len(tensors[role].shape)))
+        role: WeightPart(name, tensors[role], axes.get(role, (None,) * len(tensors[role].shape)))
         for role, name in names.items()
     }
     return QuantizedWeight(coded.weight, plain, parts)

@@ -21,8 +21,7 @@ from reshard.checkpoint.checkpoint import Checkpoint, Entry
 from reshard.checkpoint.computed import agreed
 from reshard.checkpoint.dtypes import Array
 from reshard.checkpoint.shards import in_memory
-from reshard.checkpoint.tensor import Part as Piece
-from reshard.checkpoint.tensor import Tensor, View, crop
+from reshard.checkpoint.tensor import Part, Tensor, View, crop
 from reshard.errors import InvalidError, ReshardError
 from reshard.sharding.box import Box, Shape, row_major_strides
 from reshard.text import some
@@ -31,7 +30,7 @@ from reshard.transforms.quantization.coded import coded_weights_of
 from reshard.transforms.quantization.guards import parted_codes
 from reshard.transforms.quantization.projections import has_known_name
 from reshard.transforms.quantization.survey import survey
-from reshard.transforms.quantization.weight import CODES, Axes, Axis, Part, QuantizedWeight
+from reshard.transforms.quantization.weight import CODES, Axes, Axis, QuantizedWeight, WeightPart
 from reshard.transforms.reshape import reshape
 from reshard.transforms.views import SameShape
 
@@ -62,6 +61,7 @@ class _SplitBlockError(InvalidError):
 
 
 def _checked(before: Checkpoint, after: Checkpoint) -> Checkpoint:
+    """Refuse a recipe that has changed codes, and has dropped a side tensor or left it as it was."""
     tensors, same = before.tensors, set(after.tensors.values())
     made_of = {origin for name in after.tensors for origin in after.origin(name)}
     left_behind = (
@@ -77,6 +77,8 @@ def _checked(before: Checkpoint, after: Checkpoint) -> Checkpoint:
 
 
 class _StandIn(Tensor):
+    """It has the plain weight's shape, and no values."""
+
     def __init__(self, weight: QuantizedWeight) -> None:
         self.weight, self.shape = weight, weight.plain.shape
         self.dtype = weight.parts[CODES].tensor.dtype  # which no step casts
@@ -136,6 +138,7 @@ def _patches(tensor: Tensor) -> Iterator[_Patch]:
 
 
 def _stored_form(name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """The codes and side tensors, by name, of what a recipe has made of stand-ins."""
     patches = list(_patches(tensor))
     first = patches[0].weight
     if len({tuple((role, p.tensor.dtype) for role, p in patch.weight.parts.items()) for patch in patches}) > 1:
@@ -171,19 +174,14 @@ def _rearranged(role: str, patches: Sequence[_Patch], shape: Shape) -> Tensor:
         if place.numel != taken.numel or len(layouts) > 1:
             raise InvalidError(f"the blocks of {part.name!r} would not line up with the others")
         places.setdefault(place, {})[part.name, taken] = reshape(crop(part.tensor, taken), place.lengths)
-    pieces = [
-        (
-            place,
-            agreed(list(copies.values()), [name for name, _ in copies], f"The recipe joins their weights. {_ADVICE}"),
-        )
-        for place, copies in places.items()
-    ]
+    advice = f"The recipe joins their weights. {_ADVICE}"
+    pieces = [(place, agreed([*same.values()], [name for name, _ in same], advice)) for place, same in places.items()]
     if sum(place.numel for place in places) != prod(whole := layouts.pop()):
         raise InvalidError(f"the blocks of {part.name!r} would not line up with the others")
     return SameShape(pieces[0][1]) if len(pieces) == 1 else _Patchwork(whole, pieces)
 
 
-def _moved_axes(part: Part, before: Shape, after: Shape) -> Axes:
+def _moved_axes(part: WeightPart, before: Shape, after: Shape) -> Axes:
     """A stack of matrices has one more dim in front, and so have its codes and scales."""
     if not (more := len(after) - len(before)):
         return part.axes
@@ -193,7 +191,7 @@ def _moved_axes(part: Part, before: Shape, after: Shape) -> Axes:
     return (*map(Axis, range(len(after) - 2)), *matrix)
 
 
-def _in_units(part: Part, axes: Axes, box: Box, shape: Shape) -> Box:
+def _in_units(part: WeightPart, axes: Axes, box: Box, shape: Shape) -> Box:
     """The elements of a stored tensor that are for a box of a weight of this shape."""
     offsets, lengths = [], []
     for position, axis in enumerate(axes, -len(axes)):
@@ -212,7 +210,7 @@ class _Patchwork(View):
         self._places, self.inputs = zip(*pieces, strict=True)
         self.shape, self.dtype, self.key = shape, self.inputs[0].dtype, self._places
 
-    def parts(self, box: Box, out: Array, max_gap: int) -> Iterable[Piece]:
+    def parts(self, box: Box, out: Array, max_gap: int) -> Iterable[Part]:
         for place, tensor in zip(self._places, self.inputs, strict=True):
             if shared := place.intersect(box):
                 yield tensor, shared.within(place), out[shared.within(box).slices]

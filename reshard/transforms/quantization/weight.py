@@ -24,7 +24,7 @@ class Axis(NamedTuple):
 Axes = tuple[Axis | None, ...]  # for each dim of a stored tensor; None where it does not run along the weight
 
 
-class Part(NamedTuple):
+class WeightPart(NamedTuple):
     """The codes, or one side tensor."""
 
     name: str
@@ -35,7 +35,7 @@ class Part(NamedTuple):
 class QuantizedWeight(NamedTuple):
     name: str  # in the plain model
     plain: Tensor  # its values, as float32
-    parts: Mapping[str, Part]  # by role, the codes first
+    parts: Mapping[str, WeightPart]  # by role, the codes first
 
     def replaced_by(self, tensor: Tensor) -> Move:
         return Move(tuple(part.name for part in self.parts.values()), (self.name,), lambda _: [tensor])

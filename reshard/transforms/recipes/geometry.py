@@ -30,16 +30,15 @@ def split(tensor: Tensor, dim: int, sizes: Sequence[int], groups: int = 1) -> li
     """
     check_length(tensor, dim, sum(sizes), " + ".join(map(str, sizes)))
     if groups == 1:
-        return [
-            narrow(tensor, dim, start, size) for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)
-        ]
+        return _consecutive(tensor, dim, sizes)
     if any(size % groups for size in sizes):
         raise InvalidError(f"The sizes {list(sizes)} do not each divide into {groups} groups.")
-    grouped, shares = _in_groups(tensor, dim, groups), [size // groups for size in sizes]
-    return [
-        reshape(narrow(grouped, dim + 1, start, share), replaced(tensor.shape, dim, share * groups))
-        for start, share in zip(accumulate(shares, initial=0), shares, strict=False)
-    ]
+    shares = _consecutive(_in_groups(tensor, dim, groups), dim + 1, [size // groups for size in sizes])
+    return [reshape(share, replaced(tensor.shape, dim, size)) for share, size in zip(shares, sizes, strict=True)]
+
+
+def _consecutive(tensor: Tensor, dim: int, sizes: Sequence[int]) -> list[Tensor]:
+    return [narrow(tensor, dim, stop - size, size) for stop, size in zip(accumulate(sizes), sizes, strict=True)]
 
 
 def fuse(parts: Sequence[Tensor], dim: int, groups: int = 1) -> Tensor:

@@ -143,7 +143,8 @@ def run_recipe(
     if run.scope.assumed:
         assumed = ", ".join(f"{key} = {brief(value)}" for key, value in run.scope.assumed.items())
         warn(f"No config has these values, so the recipe assumed {assumed}. To set them, use --config.")
-    made = run.checkpoint  # its report lists every tensor, changed or not, and nothing else
+    # A report lists the entries that have an origin, and a recipe's should list every tensor, changed or not.
+    made = run.checkpoint
     entries = {n: Entry(e.path, e.value, made.origin(n) if n in made.tensors else ()) for n, e in made.entries.items()}
     return replace(made, entries=entries)
 

@@ -13,7 +13,7 @@ from reshard.checkpoint.tensor import Tensor
 from reshard.errors import ReshardError
 from reshard.storage.blob import Extent, Memory
 from reshard.text import count, some, suggest
-from reshard.transforms.moves import Change, Move, apply_moves, with_followers
+from reshard.transforms.moves import WITHOUT_OPTIMIZER, Change, Move, apply_moves, with_followers
 from reshard.transforms.padding import unpadded
 from reshard.transforms.patterns import Captures, Pattern
 from reshard.transforms.recipes.scope import Configs, Scope
@@ -101,7 +101,7 @@ class Run:
         if self.reshaped and (orphans := checkpoint.roles.states.keys() & parameters):
             raise ReshardError(
                 f"{min(orphans)!r} names no parameter of the checkpoint, so it cannot follow one through a change of "
-                "shape. Leave the optimizer out with --exclude."
+                f"shape. {WITHOUT_OPTIMIZER}"
             )
         if left := [name for name in parameters if name not in self.accounted]:
             stored = list(dict.fromkeys(origin for name in left for origin in checkpoint.origin(name)))

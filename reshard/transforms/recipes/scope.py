@@ -37,7 +37,7 @@ class Scope:
         self.overridden = overridden  # the values that a recipe has set anew, after the one that it extends
         self._values, self.configs, self._source = values, configs, source
         self._known: dict[str, Any] = {"reverse": reverse}
-        self._open: set[str] = set()
+        self._under_way: set[str] = set()
         self.sizes_read: dict[str, str] = {}  # for messages
         self.assumed: dict[str, Any] = {}
         functions: dict[str, Any] = {
@@ -73,11 +73,11 @@ class Scope:
 
     def _look_up(self, name: str) -> Any:
         if name not in self._known:
-            if name in self._open:
+            if name in self._under_way:
                 raise ReshardError(f"The value {name!r} depends on itself. For a config's key, write given({name!r}).")
-            self._open.add(name)
+            self._under_way.add(name)
             self._known[name] = self.value(self._values[name]) if name in self._values else self._given(name)
-            self._open.remove(name)
+            self._under_way.remove(name)
         return self._known[name]
 
     def _found(self, *keys: str) -> Iterator[tuple[str, str, Any]]:

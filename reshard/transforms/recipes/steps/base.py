@@ -37,8 +37,8 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         """All that will be evaluated beside ``when``, so that a slip is found before a rare case reaches it."""
         return ()
 
-    def turned(self, kind: type[S], **changed: Any) -> S:
-        """A step of some kind, with this one's values for the keys that it has too and that are not ``changed``."""
+    def changed_to(self, kind: type[S], **changed: Any) -> S:
+        """A step of that kind. It keeps this one's values for the keys that both have, unless they are ``changed``."""
         kept = {key: getattr(self, key) for key in kind.__struct_fields__ if key in self.__struct_fields__}
         return kind(**kept | changed)
 
@@ -52,11 +52,11 @@ def check_same_captures(source: str, target: str) -> None:
         raise irreversible(f"{target!r} loses the {min(lost).rstrip('0123456789')} of {source!r}")
 
 
-def listed(patterns: Patterns) -> list[Pattern]:
+def patterns_of(patterns: Patterns) -> list[Pattern]:
     return [Pattern(text) for text in ([patterns] if isinstance(patterns, str) else patterns)]
 
 
-def matching(run: Run, patterns: Patterns, names: list[str], but: Patterns = "") -> list[str]:
-    found = dict.fromkeys(name for pattern in listed(patterns) for name in run.matches(pattern, names))
-    exceptions = {name for pattern in listed(but) for name in pattern.matches(found)}
+def matched_names(run: Run, patterns: Patterns, names: list[str], but: Patterns = "") -> list[str]:
+    found = dict.fromkeys(name for pattern in patterns_of(patterns) for name in run.matches(pattern, names))
+    exceptions = {name for pattern in patterns_of(but) for name in pattern.matches(found)}
     return [name for name in found if name not in exceptions]

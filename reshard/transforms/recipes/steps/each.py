@@ -15,13 +15,13 @@ from reshard.transforms.recipes import geometry
 from reshard.transforms.recipes.geometry import check_length
 from reshard.transforms.recipes.run import Run
 from reshard.transforms.recipes.scope import Size
-from reshard.transforms.recipes.steps.base import Patterns, Step, irreversible, matching
+from reshard.transforms.recipes.steps.base import Patterns, Step, irreversible, matched_names
 from reshard.transforms.reshape import reshape
 from reshard.transforms.views import permute
 
 
 def _change_each(run: Run, patterns: Patterns, change: Callable[[Tensor], Tensor]) -> None:
-    names = matching(run, patterns, run.parameters())
+    names = matched_names(run, patterns, run.parameters())
     run.reshape({(name,): (name,) for name in names}, lambda tensors: [change(tensors[0])])
 
 
@@ -39,16 +39,17 @@ class Transpose(Step, frozen=True, kw_only=True):
 
     def apply(self, run: Run) -> None:
         def change(tensor: Tensor) -> Tensor:
-            dims = list(range(len(tensor.shape)))
-            if self.dims is None and len(dims) < 2:
+            if self.dims is not None:
+                return permute(tensor, self.dims)
+            if (last := len(tensor.shape) - 1) < 1:
                 raise InvalidError(f"The shape {list(tensor.shape)} has no two dims to swap.")
-            return permute(tensor, self.dims or [*dims[:-2], *dims[:-3:-1]])
+            return permute(tensor, [*range(last - 1), last, last - 1])
 
         _change_each(run, self.transpose, change)
 
     def inverse(self) -> Step:
         dims = self.dims and [self.dims.index(dim) for dim in range(len(self.dims))]
-        return self.turned(Transpose, dims=dims)
+        return self.changed_to(Transpose, dims=dims)
 
 
 class Reshape(Step, frozen=True, kw_only=True):
@@ -70,7 +71,7 @@ class Reshape(Step, frozen=True, kw_only=True):
     def inverse(self) -> Step:
         if self.original is None:
             raise _no_original("shape")
-        return self.turned(Reshape, shape=self.original, original=self.shape)
+        return self.changed_to(Reshape, shape=self.original, original=self.shape)
 
     def expressions(self) -> Iterable[Any]:
         return self.shape, self.original
@@ -94,7 +95,7 @@ class Rotary(Step, frozen=True, kw_only=True):
         _change_each(run, self.rotary, change)
 
     def inverse(self) -> Step:
-        return self.turned(Rotary, order="pairs" if self.order == "halves" else "halves")
+        return self.changed_to(Rotary, order="pairs" if self.order == "halves" else "halves")
 
     def expressions(self) -> Iterable[Any]:
         return self.heads, self.head_dim
@@ -124,7 +125,7 @@ class Pad(_Resizing, frozen=True, kw_only=True):
     def inverse(self) -> Step:
         if self.original is None:
             raise _no_original("length")
-        return self.turned(Trim, trim=self.pad, length=self.original, original=self.length)
+        return self.changed_to(Trim, trim=self.pad, length=self.original, original=self.length)
 
 
 class Trim(_Resizing, frozen=True, kw_only=True):
@@ -139,7 +140,7 @@ class Trim(_Resizing, frozen=True, kw_only=True):
     def inverse(self) -> Step:
         if self.original is None:
             raise _no_original("length")
-        return self.turned(Pad, pad=self.trim, length=self.original, original=self.length)
+        return self.changed_to(Pad, pad=self.trim, length=self.original, original=self.length)
 
 
 class Cast(Step, frozen=True, kw_only=True):
@@ -156,7 +157,7 @@ class Cast(Step, frozen=True, kw_only=True):
 
     def apply(self, run: Run) -> None:
         tensors, dtype = run.checkpoint.tensors, parse_float_dtype(self.dtype)
-        names = matching(run, self.cast, list(tensors), self.but)
+        names = matched_names(run, self.cast, list(tensors), self.but)
         run.account_for(names)
         floats = [name for name in names if tensors[name].dtype.is_castable]
         for name in floats:
@@ -174,4 +175,4 @@ class Cast(Step, frozen=True, kw_only=True):
     def inverse(self) -> Step:
         if self.original is None:
             raise _no_original("dtype")
-        return self.turned(Cast, dtype=self.original, original=self.dtype)
+        return self.changed_to(Cast, dtype=self.original, original=self.dtype)

@@ -15,7 +15,7 @@ from reshard.transforms.recipes import geometry
 from reshard.transforms.recipes.geometry import check_length
 from reshard.transforms.recipes.run import Run
 from reshard.transforms.recipes.scope import Size
-from reshard.transforms.recipes.steps.base import Step, check_same_captures, listed
+from reshard.transforms.recipes.steps.base import Step, check_same_captures, patterns_of
 
 
 class _Parts(Step, frozen=True, kw_only=True):
@@ -37,7 +37,7 @@ class Split(_Parts, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         self.check_parts(self.into)
-        for part in listed(self.into):
+        for part in patterns_of(self.into):
             Pattern(self.split).check_fills(part)
 
     def apply(self, run: Run) -> None:
@@ -47,13 +47,13 @@ class Split(_Parts, frozen=True, kw_only=True):
             sizes = [run.scope.size(size) for size in self.sizes or ()] or [whole.shape[dim] // number] * number
             return geometry.split(whole, dim, sizes, run.scope.size(self.groups))
 
-        parts, found = listed(self.into), run.matches(Pattern(self.split), run.parameters())
+        parts, found = patterns_of(self.into), run.matches(Pattern(self.split), run.parameters())
         run.reshape({(name,): tuple(part.fill(found[name]) for part in parts) for name in found}, change)
 
     def inverse(self) -> Step:
         for part in self.into:
             check_same_captures(self.split, part)
-        return self.turned(Fuse, fuse=self.into, into=self.split)
+        return self.changed_to(Fuse, fuse=self.into, into=self.split)
 
 
 class Fuse(_Parts, frozen=True, kw_only=True):
@@ -62,8 +62,8 @@ class Fuse(_Parts, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         self.check_parts(self.fuse)
-        for part in listed(self.fuse):
-            for other in listed([self.into, *self.fuse]):
+        for part in patterns_of(self.fuse):
+            for other in patterns_of([self.into, *self.fuse]):
                 part.check_fills(other)
 
     def apply(self, run: Run) -> None:
@@ -77,7 +77,7 @@ class Fuse(_Parts, frozen=True, kw_only=True):
                     check_length(part, dim, parts[0].shape[dim], "without sizes, all parts are as long as the first")
             return [fused]
 
-        parts, whole, names = listed(self.fuse), Pattern(self.into), run.parameters()
+        parts, whole, names = patterns_of(self.fuse), Pattern(self.into), run.parameters()
         fused: dict[tuple[str, ...], tuple[str, ...]] = {}
         for part in parts:
             for name, captures in run.matches(part, names).items():
@@ -92,7 +92,7 @@ class Fuse(_Parts, frozen=True, kw_only=True):
 
     def inverse(self) -> Step:
         check_same_captures(self.fuse[0], self.into)
-        return self.turned(Split, split=self.into, into=self.fuse)
+        return self.changed_to(Split, split=self.into, into=self.fuse)
 
 
 class _Stacking(Step, frozen=True, kw_only=True):
@@ -138,7 +138,7 @@ class Unstack(_Stacking, frozen=True, kw_only=True):
         run.reshape(unstacked, change)
 
     def inverse(self) -> Step:
-        return self.turned(Stack, stack=self.into, into=self.unstack)
+        return self.changed_to(Stack, stack=self.into, into=self.unstack)
 
 
 class Stack(_Stacking, frozen=True, kw_only=True):
@@ -167,4 +167,4 @@ class Stack(_Stacking, frozen=True, kw_only=True):
         run.reshape({tuple(name for _, name in members): (target,) for target, members in stacks.items()}, change)
 
     def inverse(self) -> Step:
-        return self.turned(Unstack, unstack=self.into, into=self.stack)
+        return self.changed_to(Unstack, unstack=self.into, into=self.stack)

@@ -7,7 +7,7 @@ from reshard.errors import InvalidError
 from reshard.transforms.moves import Move
 from reshard.transforms.patterns import Pattern
 from reshard.transforms.recipes.run import Run
-from reshard.transforms.recipes.steps.base import Patterns, Step, check_same_captures, irreversible, matching
+from reshard.transforms.recipes.steps.base import Patterns, Step, check_same_captures, irreversible, matched_names
 from reshard.transforms.views import SameShape
 
 
@@ -16,7 +16,7 @@ class Keep(Step, frozen=True, kw_only=True):
     but: Patterns = ""
 
     def apply(self, run: Run) -> None:
-        run.account_for(matching(run, self.keep, run.checkpoint.names, self.but))
+        run.account_for(matched_names(run, self.keep, run.checkpoint.names, self.but))
 
     def inverse(self) -> Step:
         return self
@@ -27,7 +27,7 @@ class Drop(Step, frozen=True, kw_only=True):
     but: Patterns = ""
 
     def apply(self, run: Run) -> None:
-        run.move([Move((name,), ()) for name in matching(run, self.drop, run.checkpoint.names, self.but)])
+        run.move([Move((name,), ()) for name in matched_names(run, self.drop, run.checkpoint.names, self.but)])
 
 
 class Select(Step, frozen=True, kw_only=True):
@@ -35,7 +35,7 @@ class Select(Step, frozen=True, kw_only=True):
     but: Patterns = ""
 
     def apply(self, run: Run) -> None:
-        chosen = matching(run, self.select, run.checkpoint.names, self.but)
+        chosen = matched_names(run, self.select, run.checkpoint.names, self.but)
         run.move([Move((name,), ()) for name in set(run.checkpoint.names).difference(chosen)], follow=False)
         run.account_for(chosen)
 
@@ -72,7 +72,7 @@ class Rename(Step, frozen=True, kw_only=True):
             check_same_captures(old, new)
             if old_names.setdefault(new, old) != old:
                 raise irreversible(f"both {old_names[new]!r} and {old!r} become {new!r}")
-        return self.turned(Rename, rename=old_names, into=None)
+        return self.changed_to(Rename, rename=old_names, into=None)
 
 
 class Tie(Step, frozen=True, kw_only=True):
@@ -102,7 +102,7 @@ class Tie(Step, frozen=True, kw_only=True):
 
     def inverse(self) -> Step:
         check_same_captures(self.tie, self.owner)
-        return self.turned(Untie, untie=self.tie)
+        return self.changed_to(Untie, untie=self.tie)
 
 
 class Untie(Step, frozen=True, kw_only=True):
@@ -126,4 +126,4 @@ class Untie(Step, frozen=True, kw_only=True):
 
     def inverse(self) -> Step:
         check_same_captures(self.owner, self.untie)
-        return self.turned(Tie, tie=self.untie)
+        return self.changed_to(Tie, tie=self.untie)

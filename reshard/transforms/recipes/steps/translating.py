@@ -16,4 +16,4 @@ class Translate(Step, frozen=True, kw_only=True):
         (framework.to_hf if self.to_hf else framework.from_hf)(run)
 
     def inverse(self) -> Step:
-        return self.turned(Translate, to_hf=not self.to_hf)
+        return self.changed_to(Translate, to_hf=not self.to_hf)
