@@ -242,11 +242,26 @@ def train_with_fsdp2(folder, settings):
         model.save_pretrained(folder / "theirs", state_dict=whole)
 
 
-@pytest.mark.parametrize("case", ["dora and copies", "experts"])
-def test_a_run_that_fsdp2_has_sharded(case, tmp_path):
-    base, settings = CASES[case]
-    save_base("base", **base)
-    run_ranks(3, train_with_fsdp2, tmp_path, settings)
+SHARDED = ["dora and copies", "experts"]
+
+
+def train_each_with_fsdp2(folder):
+    for case in SHARDED:
+        train_with_fsdp2(folder / case, CASES[case][1])
+
+
+@pytest.fixture(scope="module")
+def sharded_runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sharded")
+    for case in SHARDED:
+        save_base(folder / case / "base", **CASES[case][0])
+    run_ranks(3, train_each_with_fsdp2, folder)
+    return folder
+
+
+@pytest.mark.parametrize("case", SHARDED)
+def test_a_run_that_fsdp2_has_sharded(case, sharded_runs, monkeypatch):
+    monkeypatch.chdir(sharded_runs / case)
     expected = with_adapter("theirs")
     for run in ("dcp", "zarr", "trainable", "verl"):
         reshard.export(run, f"{run}_merged", base="base", adapter_config="theirs")

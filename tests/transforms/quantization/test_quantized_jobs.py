@@ -7,8 +7,6 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
 
 import reshard
 from reshard.engine import units
@@ -18,6 +16,7 @@ from tests.support.quantized import FP8, LAYERS, assert_within_a_step, save_laye
 from tests.support.ranks import run_ranks
 from tests.support.sharding import save_model
 from tests.support.tensors import assert_same_tensors
+from tests.transforms.quantization.live_job import save_and_load_cut_through_blocks
 from tests.transforms.quantization.models import SCHEMES, assert_near, expanded, loaded, save_wide
 
 NAMES = [f"{layer}.{name}_proj" for layer in range(2) for name in ("q", "k", "o")]
@@ -47,16 +46,13 @@ def assert_as_if_undisturbed():
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_a_dry_run_tells_what_a_run_writes(job, tmp_path):
-    planned = reshard.convert("in", "out", dry_run=True, **prepared(job, tmp_path))
+def test_a_dry_run_tells_what_a_run_writes_and_an_interrupted_one_resumes(job, tmp_path):
+    planned = reshard.convert("in", "out", dry_run=True, **(options := prepared(job, tmp_path)))
     assert not (tmp_path / "out").exists()
     assert planned.bytes_to_write == sum(file.stat().st_size for file in (tmp_path / "whole").iterdir())
     assert planned.tensors == len(load_file("whole/model.safetensors"))
 
-
-@pytest.mark.parametrize("job", JOBS)
-def test_an_interrupted_run_resumes(job, tmp_path):
-    interrupt("in", tmp_path / "out", **(options := prepared(job, tmp_path)))
+    interrupt("in", tmp_path / "out", **options)
     assert reshard.convert("in", "out", resume=True, **options).bytes_resumed
     assert_as_if_undisturbed()
 
@@ -107,24 +103,10 @@ def test_a_weight_far_larger_than_the_budget_converts_within_it(options):
     assert int(subprocess.check_output([sys.executable, "-c", GROWTH, json.dumps(options)])) < 16 * 2**20
 
 
-def save_and_load_cut_through_blocks(folder, plain):
-    mesh = init_device_mesh("cpu", (3,))
-
-    def cut(tensors):
-        return {name: distribute_tensor(t, mesh, [Shard(n % 2)]) for n, (name, t) in enumerate(tensors.items())}
-
-    found = {}
-    for scheme, to in zip(SCHEMES, ("zarr", "safetensors", "dcp", "hf"), strict=True):
-        reshard.save(cut(plain), folder / scheme, to=to, quantize=scheme)
-        state = cut({name: torch.zeros_like(tensor) for name, tensor in plain.items()})
-        reshard.load(state, folder / scheme, dequantize=True)
-        found[scheme] = {name: tensor.full_tensor() for name, tensor in state.items()}
-    return found
-
-
 def test_ranks_whose_shards_cut_the_blocks_save_and_load(tmp_path):
     plain = {f"{name}.weight": weights(256, 320, dtype=torch.bfloat16) for name in NAMES}
-    found, *_ = run_ranks(3, save_and_load_cut_through_blocks, tmp_path, plain)
+    targets = dict(zip(SCHEMES, ("zarr", "safetensors", "dcp", "hf"), strict=True))
+    found, *_ = run_ranks(3, save_and_load_cut_through_blocks, tmp_path, plain, targets)
     save_file(plain, "in.safetensors")
     for scheme in SCHEMES:
         reshard.convert("in.safetensors", whole := f"{scheme}.safetensors", quantize=scheme)
