@@ -62,7 +62,10 @@ def _checked_bits(tensor: Any) -> Array:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         raise InvalidError(f"A {type(tensor).__name__} is no plain tensor. To write a job's state, use reshard.save.")
     if tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
-        raise InvalidError("A tensor that is sparse, quantised or on the meta device has no plain elements to write.")
+        raise InvalidError(
+            "A tensor that is sparse, quantised or on the meta device has no plain elements to write. "
+            "Give a dense one that has values."
+        )
     return bits_of(tensor)
 
 

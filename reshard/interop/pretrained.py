@@ -66,16 +66,16 @@ class Pretrained:
             kind = getattr(transformers, architecture)
             if not issubclass(kind, transformers.PreTrainedModel):
                 raise TypeError("it is no model")
-            return Pretrained(kind(_settings(config)))
+            return Pretrained(kind(_config_object(config)))
 
     @staticmethod
     def like(live: Any) -> Pretrained | None:
         """A twin without the wrappers and classes of FSDP, which hide a live model from transformers' own lookups."""
-        kind = own_class(live)
+        kind = _own_class(live)
         if kind is None:
             return None
         with _building(kind.__name__):
-            twin = kind(_settings(live.config.to_dict(), type(live.config)))
+            twin = kind(_config_object(live.config.to_dict(), type(live.config)))
         twin._weight_conversions = getattr(live, "_weight_conversions", None)
         return Pretrained(twin)
 
@@ -175,7 +175,10 @@ class Pretrained:
         try:
             reverted: dict[str, Any] = loading.revert_weight_conversion(model, own)
         except (ValueError, RuntimeError, LookupError, AttributeError) as error:
-            raise InvalidError(f"{VERSION} cannot save these tensors as {self.name}: {error}") from None
+            raise InvalidError(
+                f"{VERSION} cannot save these tensors as {self.name}: {_brief_cause(error)}. Check that the config "
+                "is that of the model that was trained."
+            ) from None
         return _with_traced(checkpoint, traced | reverted)
 
     def as_saved(self, checkpoint: Checkpoint, like: Checkpoint | None = None) -> Checkpoint:
@@ -187,7 +190,7 @@ class Pretrained:
             forms.sort(key=lambda form: len(form.tensors.keys() - like.tensors.keys()))
         for form in forms:
             with suppress(InvalidError):
-                if _outline(self.in_memory(form, any_prefix=True)) == _outline(checkpoint):
+                if _shapes(self.in_memory(form, any_prefix=True)) == _shapes(checkpoint):
                     return form
         if self.in_memory(checkpoint, any_prefix=True).tensors != checkpoint.tensors:
             raise ReshardError(f"{VERSION} would not read back what it saves of {self.name}. Try another version.")
@@ -207,7 +210,8 @@ class Pretrained:
                 made = group.convert(target, model=self._model, config=self._model.config)
             except (ValueError, RuntimeError, LookupError) as error:
                 raise InvalidError(
-                    f"{some(sorted(sources), 3)} do not make the {target} of {self.name}: {error}"
+                    f"{some(sorted(sources), 3)} do not make the {target} of {self.name}: {_brief_cause(error)}. "
+                    "Check that none is missing, and that the config is theirs."
                 ) from None
             found |= {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
             for source in sources:
@@ -264,7 +268,7 @@ class _Renaming:
         return self._made
 
 
-def own_class(live: object) -> Any:
+def _own_class(live: object) -> Any:
     """The class of transformers that a live module is, or is derived from."""
     kinds = (kind for kind in type(live).__mro__ if kind.__module__.startswith("transformers.models."))
     kind = next(kinds, None)
@@ -291,13 +295,16 @@ def _building(name: str) -> Iterator[None]:
         with torch.random.fork_rng(devices=[]), torch.device("meta"):
             yield
     except Exception as error:  # a model's constructor may raise anything for a config that it does not like
-        cause = " ".join(str(error).split())[:200].rstrip(".")
-        raise CannotBuild(f"{VERSION} cannot build {name} ({type(error).__name__}: {cause}).") from None
+        raise CannotBuild(f"{VERSION} cannot build {name} ({type(error).__name__}: {_brief_cause(error)}).") from None
     finally:
         transformers.logging.set_verbosity(verbosity)
 
 
-def _settings(config: Mapping[str, Any], kind: Any = None) -> Any:
+def _brief_cause(error: Exception) -> str:
+    return " ".join(str(error).split())[:200].rstrip(".")
+
+
+def _config_object(config: Mapping[str, Any], kind: Any = None) -> Any:
     def plain(value: Any) -> Any:
         if not isinstance(value, Mapping):
             return deepcopy(value)
@@ -307,7 +314,7 @@ def _settings(config: Mapping[str, Any], kind: Any = None) -> Any:
     return kind.from_dict(kind._decode_special_floats(plain(config)), attn_implementation="eager")
 
 
-def _outline(checkpoint: Checkpoint) -> dict[str, Shape]:
+def _shapes(checkpoint: Checkpoint) -> dict[str, Shape]:
     return {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from reshard.checkpoint.dtypes import Array, DType, dtype_named
 from reshard.checkpoint.objects import TensorValue, TorchValue, map_values
+from reshard.errors import ReshardError
 
 if TYPE_CHECKING:
     import torch
@@ -16,7 +17,12 @@ if TYPE_CHECKING:
 def torch_dtype(dtype: DType) -> torch.dtype:
     import torch
 
-    found: torch.dtype = getattr(torch, dtype.torch_name)
+    found: torch.dtype | None = getattr(torch, dtype.torch_name, None)
+    if found is None:
+        raise ReshardError(
+            f"torch {torch.__version__} has no dtype {dtype}. Upgrade torch, leave such tensors out with exclude, or "
+            "read their bytes with .numpy()."
+        )
     return found
 
 

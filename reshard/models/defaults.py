@@ -46,8 +46,8 @@ class DefaultLayout:
             from reshard.models.tensor_parallel import TensorParallel  # it loads all the families
 
             self._tp = TensorParallel(mesh.sizes["tp"], checkpoint, parameters, ruled)
-        self._layers = _modules(_LAYER, parameters if "pp" in mesh.names else ())
-        self._experts = _modules(_EXPERT, parameters if "ep" in mesh.names else ())
+        self._layers = _numbered(_LAYER, parameters if "pp" in mesh.names else ())
+        self._experts = _numbered(_EXPERT, parameters if "ep" in mesh.names else ())
         self._stacked = {
             name: shape[0]
             for name, shape in parameters.items()
@@ -100,7 +100,10 @@ class DefaultLayout:
             warn("ep found no names with 'experts', and replicates everything. Say what to cut in a layout file.")
         layers = max([0, *self._stacked.values(), *(layer.total for layer in self._layers.values())])
         if sizes.get("pp", 1) > max(1, layers):
-            warn(f"pp={sizes['pp']} found {count(layers, 'numbered layer')}, so some stages get none.")
+            warn(
+                f"pp={sizes['pp']} found {count(layers, 'numbered layer')}, so some stages get none. "
+                "Choose a smaller pp, or place the tensors in a layout file."
+            )
 
 
 def _lacks_own_head(parameters: Iterable[str], aliases: Mapping[str, str]) -> bool:
@@ -119,22 +122,22 @@ def _cutting_in_turn(
     return MeshShardingSpec(mesh, placements, order=list(placements))
 
 
-class _Module(NamedTuple):
+class _Numbered(NamedTuple):
     """One of a list of numbered modules."""
 
     number: int
     total: int
 
 
-def _modules(pattern: re.Pattern[str], names: Iterable[str]) -> dict[str, _Module]:
+def _numbered(pattern: re.Pattern[str], names: Iterable[str]) -> dict[str, _Numbered]:
     """The module of each name that has one. The pattern captures the list's name and the number."""
     found = {name: match.groups() for name in names if (match := pattern.match(name))}
     distinct = set(found.values())
     totals = {owner: number + 1 for owner, number in sorted((owner, int(text)) for owner, text in distinct)}
-    modules = {(owner, text): _Module(int(text), totals[owner]) for owner, text in distinct}
+    modules = {(owner, text): _Numbered(int(text), totals[owner]) for owner, text in distinct}
     return {name: modules[owner, text] for name, (owner, text) in found.items()}
 
 
 @lru_cache(maxsize=1024)
-def _stage_of(layer: _Module, stages: int) -> int:
+def _stage_of(layer: _Numbered, stages: int) -> int:
     return holder_of(layer.number, balanced_counts(layer.total, stages))

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from reshard.checkpoint.tensor import Tensor
 from reshard.errors import InvalidError
+from reshard.models.families.family import Model
 from reshard.sharding.box import Shape, replaced
 from reshard.transforms.recipes import geometry
 from reshard.transforms.reshape import reshape
@@ -85,3 +86,10 @@ class Rotary:
         rotated = geometry.reorder_rotary(narrow(by_head, 1, start, stop - start), 1, 1, to_halves=to_halves)
         parts = [narrow(by_head, 1, 0, start), rotated, narrow(by_head, 1, stop, self.head_dim - stop)]
         return reshape(concat([part for part in parts if part.shape[1]], 1), tensor.shape)
+
+
+def latent_rotary_pairs(model: Model) -> dict[str, Rotary]:
+    """For latent attention, which rotates only the last rows of each query and of the latent."""
+    query, rotated = model.axes["heads"].width, model.config.size("qk_rope_head_dim")
+    widths = {"q": query, "q_up": query, "kv_down": model.axes["kv_rank_and_rotary"].length}
+    return {role: Rotary(width, range(width - rotated, width)) for role, width in widths.items()}

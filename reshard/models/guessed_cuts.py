@@ -132,7 +132,8 @@ class GuessedCuts:
         length = self._shapes[name][dim]
         if length % count:
             self.notes[name] = (
-                f"The config's heads do not fit tensors such as {unnumbered(name)}, so tp cuts them plainly."
+                f"The config's heads do not fit tensors such as {unnumbered(name)}, so tp cuts them plainly. "
+                "Use the config of this very model."
             )
             return Shard(dim)
         # Query heads go with their KV head, which matters where the ranks get different numbers of those.

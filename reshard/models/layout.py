@@ -75,7 +75,7 @@ class Layout:
         self, shapes: Mapping[str, Sequence[int]], config: Mapping[str, Any] | None = None
     ) -> dict[str, ShardingSpec]:
         """The spec of each tensor of a model. Its Hugging Face ``config`` tells ``tp`` the family and its sizes."""
-        assigned = assign(rulebook_of(self), _outline(shapes, config or {}), computes=True)
+        assigned = assign(rulebook_of(self), _blank_checkpoint(shapes, config or {}), computes=True)
         return {name: assignment.spec for name, assignment in assigned.items()}
 
     def __repr__(self) -> str:
@@ -87,7 +87,7 @@ class _Blank(Tensor):
         self.shape, self.dtype = tuple(shape), DTYPES["float8_e4m3fn" if is_scaled else "float32"]
 
 
-def _outline(shapes: Mapping[str, Sequence[int]], config: Mapping[str, Any]) -> Checkpoint:
+def _blank_checkpoint(shapes: Mapping[str, Sequence[int]], config: Mapping[str, Any]) -> Checkpoint:
     """Shapes come without dtypes, so a weight that has scales is taken for FP8."""
     stems = (name.rpartition("scale")[0] for name in shapes if name.endswith(("_scale_inv", "_scale", ".scale")))
     scaled = {f"{stem}weight" if stem.endswith(".") else stem.removesuffix("_") for stem in stems}

@@ -108,7 +108,10 @@ def _updated(base: Checkpoint, adapter: Adapter, ask: AskModel) -> dict[str, Ten
 
 def _floats(base: Checkpoint, name: str) -> Tensor:
     if (tensor := base.tensors.get(name)) is None:
-        raise Misfit(f"The adapter changes {name!r}, which {base.location} lacks.{suggest(name, base.tensors)}")
+        raise Misfit(
+            f"The adapter changes {name!r}, which {base.location} lacks.{suggest(name, base.tensors)} "
+            "Use the model that the adapter was trained on, under its own names."
+        )
     if not tensor.dtype.is_castable:
         raise ReshardError(f"The adapter changes {name!r}, which holds codes ({tensor.dtype}). Add --dequantize.")
     return unpadded(tensor)

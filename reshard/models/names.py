@@ -31,6 +31,11 @@ def enclosing(name: str) -> Iterator[str]:
     yield ""
 
 
+def prefixes_of(name: str) -> Iterator[str]:
+    """The same, from the outermost."""
+    return reversed(list(enclosing(name)))
+
+
 def unnumbered(name: str) -> str:
     """One spelling for a tensor of each layer and expert, so that the user is told of it once."""
     return re.sub(r"\.\d+(?=\.)", ".*", name)

@@ -133,6 +133,11 @@ class Stored(NamedTuple):
         return self.packing.weights
 
     @property
+    def is_mtp(self) -> bool:
+        """Whether it belongs to multi-token prediction."""
+        return self.cells[0].section.startswith("mtp")
+
+    @property
     def expert_dim(self) -> int | None:
         """The dim that expert parallelism cuts, if the experts are stacked."""
         return len(self.stacks) - 1 if "experts" in self.stacks else None

@@ -56,7 +56,7 @@ class TensorParallel:
         self._obstacles |= dict.fromkeys(quantized.unread, "tp does not know how some weights are quantised")
         for weight in quantized.weights:
             self._check_packed(weight)
-        self._find_strangers()
+        self._find_unexplained()
         self._keep_blocks_together()
 
     def cut(self, name: str) -> Cut | None:
@@ -75,18 +75,18 @@ class TensorParallel:
         except InvalidError:
             self._obstacles[weight.name] = f"tp={self._ranks} would split a block of quantised weights"
 
-    def _find_strangers(self) -> None:
-        """Those that neither the family nor their names explain."""
+    def _find_unexplained(self) -> None:
+        """By the family and by their names alike."""
         explained = self._declared.keys() | self._cuts.keys() | self._obstacles.keys() | self._ruled
-        strangers = {name: shape for name, shape in self._shapes.items() if name not in explained}
+        unexplained = {name: shape for name, shape in self._shapes.items() if name not in explained}
         cut_lengths: dict[str, set[int]] = defaultdict(set)
-        for name, cut in self._cuts.items() if strangers else ():
+        for name, cut in self._cuts.items() if unexplained else ():
             cut_lengths[_block_of(name)].add(self._shapes[name][cut.dim])
-        for name in self._shapes if strangers else ():
+        for name in self._shapes if unexplained else ():
             parent, module = module_of(name)
             if module in _FIRST_MODULES:  # its parent is the whole model, whose parts need not work together
                 cut_lengths.pop(parent, None)
-        for name, shape in strangers.items():
+        for name, shape in unexplained.items():
             block = next((outer for outer in enclosing(name) if outer in cut_lengths), None)
             if block is not None and not may_stay_whole(name, shape, cut_lengths[block]):
                 self._obstacles[name] = "tp does not know every tensor of some blocks"

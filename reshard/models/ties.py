@@ -8,6 +8,7 @@ from reshard.checkpoint.computed import agreed
 
 HEAD = "lm_head.weight"
 TIE = "tie_word_embeddings"
+LACKS_HEAD = f"The config has an output layer of its own, and the checkpoint has none. Take it too, or set {TIE}."
 _EMBEDDINGS = ("shared.weight", "embed_tokens.weight", "wte.weight", "word_embeddings.weight", "embed_in.weight")
 
 

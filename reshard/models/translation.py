@@ -53,7 +53,7 @@ def translate(run: Run, model: Model, source: Naming, target: Naming) -> None:
     moves, before = list(_moves(sources, targets, target.framework)), run.checkpoint.tensors
     run.move(moves)
     for name in (move.sources[0] for move in moves if move.change is None):
-        _check(name, before[name], sources[name])
+        _check_shape(name, before[name], sources[name])
     for name in (name for move in moves for name in move.targets):
         weight = targets[name].weights[0]
         offset = target.offsets.get(weight.role, 0) - source.offsets.get(weight.role, 0)
@@ -65,6 +65,7 @@ def translate(run: Run, model: Model, source: Naming, target: Naming) -> None:
 
 
 def _take_copies(tensors: dict[str, Stored]) -> dict[str, Stored]:
+    """Removes and returns those that are tied to another."""
     return {name: tensors.pop(name) for name in [name for name, t in tensors.items() if t.weights[0].copy_of]}
 
 
@@ -116,10 +117,11 @@ def _source(source_of: Mapping[_Key, str], key: _Key, beside: str, target: Store
     return source_of[key]
 
 
-def _check(name: str, tensor: Tensor, stored: Stored) -> None:
+def _check_shape(name: str, tensor: Tensor, stored: Stored) -> None:
+    """Unpacking says which of the model's sizes does not fit."""
     if (tensor.unpadded_shape or tensor.shape) != stored.shape:
         try:
-            dict(unpack(unpadded(tensor), stored))
+            dict(_unpack(unpadded(tensor), stored))
         except InvalidError as error:
             raise InvalidError(f"{name!r}: {error}") from None
 
@@ -127,11 +129,11 @@ def _check(name: str, tensor: Tensor, stored: Stored) -> None:
 def _repacked(sources: Sequence[Stored], targets: Sequence[Stored], tensors: Sequence[Tensor]) -> list[Tensor]:
     weights: dict[_Key, Tensor] = {}
     for tensor, stored in zip(tensors, sources, strict=True):
-        weights.update(unpack(unpadded(tensor), stored))
-    return [pack(weights, stored) for stored in targets]
+        weights.update(_unpack(unpadded(tensor), stored))
+    return [_pack(weights, stored) for stored in targets]
 
 
-def unpack(tensor: Tensor, stored: Stored) -> Iterator[tuple[_Key, Tensor]]:
+def _unpack(tensor: Tensor, stored: Stored) -> Iterator[tuple[_Key, Tensor]]:
     if len(tensor.shape) != len(stored.shape):
         raise InvalidError(f"The shape {list(tensor.shape)} should be {list(stored.shape)}.")
     cells = [tensor]
@@ -162,7 +164,7 @@ def _check_weight(weight: Weight, tensor: Tensor) -> None:
         raise InvalidError(f"{name!r} has the shape {list(tensor.shape)}, but [{axes}] is {list(weight.shape)}.")
 
 
-def pack(weights: Mapping[_Key, Tensor], stored: Stored) -> Tensor:
+def _pack(weights: Mapping[_Key, Tensor], stored: Stored) -> Tensor:
     cells = [_joined([weights[cell, w.role, w.kind] for w in stored.weights], stored.packing) for cell in stored.cells]
     return reshape(geometry.stack(cells, 0), stored.shape) if stored.stacks else cells[0]
 

@@ -30,7 +30,7 @@ VARIANTS = [
 
 def declared_shapes(model):
     tensors = stored_tensors(model, model.hf)
-    return {name: stored.shape for name, stored in tensors.items() if not stored.cells[0].section.startswith("mtp")}
+    return {name: stored.shape for name, stored in tensors.items() if not stored.is_mtp}
 
 
 @pytest.mark.parametrize(("family", "changes"), [*((family, {}) for family in SETTINGS), *VARIANTS])
@@ -153,11 +153,20 @@ def test_cuts_follow_the_packing():
         ({"num_hidden_layers": 10**12}, "at most 10,000"),
         ({"attention_bias": "false"}, "true or false"),
         ({"text_config": [1]}, "a table"),
+        ({"head_dim": 10**400}, "head_dim = .*a whole number"),
+        ({"head_dim": None, "num_attention_heads": 41}, "lacks head_dim"),
     ],
 )
 def test_a_config_that_makes_no_sense_is_refused(change, message):
     with pytest.raises(ReshardError, match=message):
         model_of(TEXT | {"model_type": "llama"} | change)
+
+
+@pytest.mark.parametrize("value", [0, -1, float("inf"), float("nan"), 10**400], ids=lambda value: str(value)[:4])
+def test_a_number_that_nothing_can_be_computed_with_is_refused(value):
+    model = model_of(TEXT | {"model_type": "gemma2", "query_pre_attn_scalar": value})
+    with pytest.raises(ReshardError, match=r"query_pre_attn_scalar = .*a number above 0"):
+        model.family.megatron.settings(model)
 
 
 def test_an_undeclared_family_has_no_model():

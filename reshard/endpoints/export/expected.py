@@ -8,13 +8,12 @@ from typing import Any, Protocol
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.interop.pretrained import VERSION, CannotBuild, Pretrained, architectures
+from reshard.models.families.config import ConfigValues
 from reshard.models.ties import with_tied_head
 from reshard.sharding.box import Shape
 
-Config = Mapping[str, Any]
 
-
-class Model(Protocol):
+class Expected(Protocol):
     """``Pretrained`` says what each of these means."""
 
     name: str
@@ -36,7 +35,7 @@ class Model(Protocol):
     def as_saved(self, checkpoint: Checkpoint, like: Checkpoint | None = None) -> Checkpoint: ...
 
 
-class Files:
+class ModelOfFiles:
     """A model of which only a checkpoint is known. Its tensors have one form, and its config cannot be changed."""
 
     base_prefix = ""
@@ -72,13 +71,13 @@ class Files:
 class Classes:
     """The models that a config can describe, built one by one. Those that it names come first."""
 
-    config: Config
+    config: ConfigValues
     built: list[Pretrained] = field(default_factory=list)
     failure: str = ""  # why the first that could not be built was not
 
-    def __iter__(self) -> Iterator[tuple[Pretrained, Config]]:
+    def __iter__(self) -> Iterator[tuple[Pretrained, ConfigValues]]:
         config = self.config
-        choices = [(name, config) for name in dict.fromkeys((*declared(config), *architectures(config)))]
+        choices = [(name, config) for name in dict.fromkeys((*named_classes(config), *architectures(config)))]
         if choices and isinstance(text := config.get("text_config"), Mapping):  # a run may train that part alone
             shared = {key: config[key] for key in ("dtype", "torch_dtype", "tie_word_embeddings") if key in config}
             choices += [(name, {**shared, **text}) for name in architectures(text)]
@@ -94,18 +93,18 @@ class Classes:
                     yield self.built[-1], own
 
 
-def declared(config: Config) -> list[str]:
+def named_classes(config: ConfigValues) -> list[str]:
     names = config.get("architectures")
     return [name.removeprefix("FSDP") for name in names if isinstance(name, str)] if isinstance(names, list) else []
 
 
-def names_own_class(config: Config) -> bool:
+def names_own_class(config: ConfigValues) -> bool:
     """Whether the class comes with the model's own code, and not with transformers."""
-    names = declared(config)
+    names = named_classes(config)
     return "auto_map" in config and bool(names) and set(names).isdisjoint(architectures(config))
 
 
-def with_setting(config: Config, path: tuple[str, ...], value: object) -> Config:
+def with_setting(config: ConfigValues, path: tuple[str, ...], value: object) -> ConfigValues:
     """An old config may have at its top what transformers now keeps in a part of it."""
     key, *rest = path
     if not rest:

@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.errors import ReshardError, warn
+from reshard.models.names import prefixes_of
 from reshard.models.wrappers import DATA_PARALLEL, WRAPPERS
 from reshard.text import natural_order, some, suggest
 from reshard.transforms.moves import renamed
@@ -35,11 +36,6 @@ def unwrapped(checkpoint: Checkpoint, saved: Checkpoint | None) -> Checkpoint:
 def is_training_state(name: str) -> bool:
     """By its first key. Only for what the model has no place for."""
     return bool(_TRAINING_STATE.fullmatch(name.partition(".")[0].removeprefix("_")))
-
-
-def prefixes_of(name: str) -> Iterator[str]:
-    yield ""
-    yield from (name[: dot.end()] for dot in re.finditer(r"\.", name))
 
 
 class Search:
@@ -147,7 +143,9 @@ def _given_prefix(key: str, names: Collection[str]) -> str:
     prefix = _holder([*parts, ""])
     if not any(name.startswith(prefix) for name in names):
         keys = dict.fromkeys(name.partition(".")[0] for name in names)
-        raise ReshardError(f"No tensor lies under --model {key!r}.{suggest(key, keys)}")
+        raise ReshardError(
+            f"No tensor lies under --model {key!r}.{suggest(key, keys)} See the names with reshard inspect."
+        )
     return prefix
 
 

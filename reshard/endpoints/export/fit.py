@@ -7,28 +7,31 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.endpoints.export.expected import Config, Model, declared, with_setting
+from reshard.endpoints.export.expected import Expected, named_classes, with_setting
 from reshard.endpoints.export.find import Search, is_training_state
 from reshard.errors import InvalidError, ReshardError, warn
 from reshard.interop.pretrained import CannotBuild, Pretrained
+from reshard.models.families.config import ConfigValues
 from reshard.models.families.registry import model_of
+from reshard.models.names import EXTRA_STATE
 from reshard.models.naming import stored_tensors
 from reshard.text import count, natural_order, some, suggest
 
 
 @dataclass(frozen=True)
 class Fit:
-    model: Model
-    given: Config
-    config: Config  # the given one, changed to describe the weights
+    model: Expected
+    given: ConfigValues
+    config: ConfigValues  # the given one, changed to describe the weights
     prefix: str
     places: list[str]  # of all models like it, its own among them
     weights: Checkpoint  # all under the prefix, with the names that the model has in memory
     filled: frozenset[str] = frozenset()  # those that come from the base
 
     @property
-    def is_declared(self) -> bool:
-        return self.model.name in declared(self.config)
+    def is_named(self) -> bool:
+        """Whether the config lists this class among its architectures."""
+        return self.model.name in named_classes(self.config)
 
     @cached_property
     def sources(self) -> set[str]:
@@ -48,13 +51,13 @@ class Fit:
         """Neither the model's, nor plainly something else."""
         model = self.model
         others = (name for name in self.weights.names if name not in model.shapes and not model.computes(name))
-        return [name for name in others if not is_training_state(name) and not name.endswith("._extra_state")]
+        return [name for name in others if not is_training_state(name) and not name.endswith(f".{EXTRA_STATE}")]
 
     @cached_property
     def unknown(self) -> list[str]:
         unknown = [name for name in self.spare if not self.model.overlooks(name)]
-        predicting = _predicting(self.config) if unknown else set()
-        return [name for name in unknown if name not in predicting]
+        mtp = _mtp_names(self.config) if unknown else set()
+        return [name for name in unknown if name not in mtp]
 
     @cached_property
     def misshapen(self) -> list[str]:
@@ -89,7 +92,7 @@ class Fit:
             text += [f"It has integers in place of weights: {some(self.codes, 3)}. These need a quantization_config."]
         return ReshardError(" ".join([*text, "Check that the config is that of the model that was trained."]))
 
-    def rebuilt(self, config: Config) -> Fit | None:
+    def rebuilt(self, config: ConfigValues) -> Fit | None:
         try:
             return replace(self, model=Pretrained.build(config, self.model.name), config=config)
         except CannotBuild:
@@ -102,12 +105,12 @@ class Fitting:
     is_saved_model: bool  # whether transformers wrote these tensors, and not a training job
     base: Checkpoint | None  # to fill from
 
-    def best(self, models: Iterable[tuple[Model, Config]]) -> Fit | None:
+    def best(self, models: Iterable[tuple[Expected, ConfigValues]]) -> Fit | None:
         """The class that explains the most tensors. It may still have faults. None if no name is any model's."""
         fits = []
         for model, config in models:
             if fit := self._fit(model, config):
-                if fit.is_declared and not fit.faults and self._leaves_nothing(fit):
+                if fit.is_named and not fit.faults and self._leaves_nothing(fit):
                     return fit
                 fits.append(fit)
         if not fits:
@@ -116,10 +119,10 @@ class Fitting:
         fits = self._at_the_models_root([fit for fit in fits if len(fit.sources) == most])
         whole = [fit for fit in fits if not fit.faults]
         if not whole:
-            return min(fits, key=lambda fit: (not fit.is_declared, fit.faults))
+            return min(fits, key=lambda fit: (not fit.is_named, fit.faults))
         if not isinstance(whole[0].model, Pretrained):
             return whole[0]
-        if whole[0].is_declared or len(whole) == 1:
+        if whole[0].is_named or len(whole) == 1:
             return replace(whole[0], config={**whole[0].config, "architectures": [whole[0].model.name]})
         warn(
             f"The weights fit {some(fit.model.name for fit in whole)} alike, so the config names no architecture. "
@@ -139,11 +142,11 @@ class Fitting:
         search, outermost = self.search, min((fit.prefix for fit in fits), key=len)
         root = search.given if any(fit.prefix == search.given for fit in fits) else search.holder(outermost)
         at_root = [fit for fit in fits if fit.prefix == root and root != outermost]
-        return at_root or [fit for fit in fits if fit.prefix == outermost or fit.is_declared]
+        return at_root or [fit for fit in fits if fit.prefix == outermost or fit.is_named]
 
-    def _fit(self, model: Model, config: Config) -> Fit | None:
+    def _fit(self, model: Expected, config: ConfigValues) -> Fit | None:
         search = self.search
-        any_prefix = model.name in declared(config) and (self.is_saved_model or self.base is not None)
+        any_prefix = model.name in named_classes(config) and (self.is_saved_model or self.base is not None)
         known = set(model.shapes)
         if not any_prefix and (places := search.places(known)):
             fit = self._read(model, config, places, any_prefix=False)
@@ -155,7 +158,7 @@ class Fitting:
         places = search.places(known)
         return self._completed(self._read(model, config, places, any_prefix)) if places else None
 
-    def _read(self, model: Model, config: Config, places: list[str], any_prefix: bool) -> Fit:
+    def _read(self, model: Expected, config: ConfigValues, places: list[str], any_prefix: bool) -> Fit:
         """Some names are the same on disk and in memory while the elements lie otherwise, so the writer matters."""
         prefix = self.search.trained(places)[0]
         as_stored = Fit(model, config, config, prefix, places, self.search.below(prefix, places))
@@ -201,11 +204,11 @@ def _resized(fit: Fit) -> Fit | None:
     return None if config is fit.config else fit.rebuilt(config)
 
 
-def _predicting(config: Config) -> set[str]:
+def _mtp_names(config: ConfigValues) -> set[str]:
     """The names of multi-token prediction. transformers knows them only at the depths of the released models."""
     try:
         model = model_of(config)
     except ReshardError:
         return set()
     tensors = stored_tensors(model, model.hf) if model else {}
-    return {name for name, stored in tensors.items() if stored.cells[0].section.startswith("mtp")}
+    return {name for name, stored in tensors.items() if stored.is_mtp}

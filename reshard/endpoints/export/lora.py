@@ -10,10 +10,11 @@ from typing import Any
 from reshard.checkpoint.checkpoint import CONFIG, Checkpoint
 from reshard.endpoints.adapters import find_settings, merged_into
 from reshard.endpoints.base_model import Base
-from reshard.endpoints.export.find import Search, prefixes_of
-from reshard.endpoints.export.model import Assembly, Found
-from reshard.endpoints.export.source import Source
+from reshard.endpoints.export.find import Search
+from reshard.endpoints.export.model import GENERATION_CONFIG, Assembly, Found
+from reshard.endpoints.export.source import Prepared
 from reshard.errors import ReshardError, warn
+from reshard.models.names import prefixes_of
 from reshard.models.ties import HEAD, embedding_of
 from reshard.storage.places import PathLike
 from reshard.transforms.lora.adapter import PREFIX, adapter_in, holds_lora
@@ -22,7 +23,7 @@ from reshard.transforms.moves import renamed
 from reshard.transforms.quantization.claims import is_quantized
 from reshard.transforms.quantization.dequantize import dequantize
 
-_NOT_OF_AN_ADAPTER = (CONFIG, "generation_config.json")
+_NOT_OF_AN_ADAPTER = (CONFIG, GENERATION_CONFIG)
 _TIED_ROWS = f"{PREFIX}lm_head.token_adapter.trainable_tokens_delta"  # they repeat the embedding's
 
 
@@ -51,7 +52,9 @@ def _refuse_other_adapters(checkpoint: Checkpoint) -> None:
 
 
 class PeftRun:
-    def __init__(self, source: Source, stored: Checkpoint, adapter_config: PathLike | None, base: Base | None) -> None:
+    def __init__(
+        self, source: Prepared, stored: Checkpoint, adapter_config: PathLike | None, base: Base | None
+    ) -> None:
         self._source, self._checkpoint, self._base = source, source.search.checkpoint, base
         for name, error in self._checkpoint.damage.items():
             if not source.search.holds_state(name):
@@ -63,7 +66,7 @@ class PeftRun:
             self._checkpoint.only(set(adapter.stored.values())), {old: new for new, old in adapter.stored.items()}
         )
 
-    def merged_model(self, assembly: Callable[[Source], Assembly]) -> Found:
+    def merged_model(self, assembly: Callable[[Prepared], Assembly]) -> Found:
         """Checked and completed as any other model is."""
         adapter = self._adapter
         merged = replace(self._checkpoint, entries=self._merged().entries)

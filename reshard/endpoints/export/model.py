@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,16 +9,17 @@ from typing import NamedTuple, NoReturn
 
 from reshard.checkpoint.checkpoint import CONFIG, Checkpoint
 from reshard.checkpoint.dtypes import DType
-from reshard.checkpoint.tensor import Tensor
+from reshard.checkpoint.tensor import Tensor, main_dtype
 from reshard.endpoints.base_model import Base
-from reshard.endpoints.export.expected import Classes, Config, Files, declared, names_own_class
+from reshard.endpoints.export.expected import Classes, ModelOfFiles, named_classes, names_own_class
 from reshard.endpoints.export.find import Search, is_training_state
 from reshard.endpoints.export.fit import Fit, Fitting
 from reshard.endpoints.export.quantized import as_stored, check_explained
-from reshard.endpoints.export.source import Source
+from reshard.endpoints.export.source import Prepared
 from reshard.endpoints.export.ties import with_true_ties
 from reshard.errors import ReshardError, warn
 from reshard.interop.pretrained import VERSION, Pretrained
+from reshard.models.families.config import ConfigValues
 from reshard.models.ties import without_tied_head
 from reshard.text import count, some
 from reshard.transforms.cast import with_dtype
@@ -27,7 +27,7 @@ from reshard.transforms.quantization.claims import is_quantized
 from reshard.transforms.quantization.dequantize import dequantize, plain_form
 from reshard.transforms.quantization.settings import without_settings
 
-_GENERATION_CONFIG = "generation_config.json"
+GENERATION_CONFIG = "generation_config.json"
 _EMBEDDINGS = {"model.embed_tokens.weight", "transformer.wte.weight"}
 
 
@@ -36,14 +36,14 @@ class Found(NamedTuple):
     prefix: str
     architecture: str | None
     checked_against: str | None
-    config: Config  # before it was made to describe the weights
+    config: ConfigValues  # before it was made to describe the weights
     used: set[str]  # the source's entries
     filled: list[str]
 
 
 @dataclass(frozen=True)
 class Assembly:
-    source: Source
+    source: Prepared
     base: Base | None
     fill_from_base: bool
     allow_unchecked: bool
@@ -62,7 +62,7 @@ class Assembly:
         return Search(self._plain, search.given) if self._is_quantized and self._plain else search
 
     @cached_property
-    def _theirs(self) -> Checkpoint | None:
+    def _base_weights(self) -> Checkpoint | None:
         """The base's weights, in the form that the source's are checked in."""
         if self.base and self.fill_from_base:
             whole = self.base.weights()
@@ -90,7 +90,7 @@ class Assembly:
         return self._unchecked()
 
     def _fits(self) -> Iterator[Fit]:
-        fitting = Fitting(self._search, self.source.is_saved_model, self._theirs if self.fill_from_base else None)
+        fitting = Fitting(self._search, self.source.is_saved_model, self._base_weights if self.fill_from_base else None)
         for config in self.source.configs:
             classes, is_last = Classes(config), config is self.source.configs[-1]
             if names_own_class(config) and (files := self._files()) and (fit := fitting.best([(files, config)])):
@@ -108,11 +108,11 @@ class Assembly:
                     f"{cause} Give a --base that has weights to check against, or add --allow-unchecked."
                 )
 
-    def _files(self) -> Files | None:
+    def _files(self) -> ModelOfFiles | None:
         if self.base is None:
             is_own = self.source.is_saved_model and not self.source.recipe
-            return Files(self._search.checkpoint, "the source's own model") if is_own else None
-        return Files(self._theirs, f"the model in {self.base}") if self._theirs else None
+            return ModelOfFiles(self._search.checkpoint, "the source's own model") if is_own else None
+        return ModelOfFiles(self._base_weights, f"the model in {self.base}") if self._base_weights else None
 
     def _refuse_names(self, model: str, names: Mapping[str, object]) -> NoReturn:
         raise ReshardError(
@@ -128,19 +128,19 @@ class Assembly:
             if damaged in fit.model.shapes or damaged in fit.spare:
                 raise damage
         used = fit.sources | {source for name in fit.spare for source in fit.weights.origin(name)}
-        dtype = None if self._is_quantized else _main_dtype(fit)
+        dtype = None if self._is_quantized else _trained_dtype(fit)
         fit = with_true_ties(fit)
         model = fit.model
         own = {name for name in fit.weights.tensors if name in model.shapes and not model.computes(name)}
-        folder = model.as_saved(fit.weights.only(own | set(fit.spare)), like=self._theirs)
+        folder = model.as_saved(fit.weights.only(own | set(fit.spare)), like=self._base_weights)
         extras = self._only_in_base(fit, folder)
         folder = folder.with_values(extras)
 
         described = with_dtype(dict(fit.config), dtype) if dtype else fit.config
         if described != folder.config():
             folder = folder.with_config(described)
-        if _GENERATION_CONFIG not in folder.assets and (generation := model.generation_config()):
-            folder = folder.with_asset(_GENERATION_CONFIG, generation.encode())
+        if GENERATION_CONFIG not in folder.assets and (generation := model.generation_config()):
+            folder = folder.with_asset(GENERATION_CONFIG, generation.encode())
         if self._is_quantized:
             folder = as_stored(folder, self.source.search.below(fit.prefix, fit.places))
             used.update(source for name in folder.tensors for source in folder.origin(name))
@@ -152,8 +152,8 @@ class Assembly:
 
     def _only_in_base(self, fit: Fit, folder: Checkpoint) -> dict[str, Tensor]:
         """Such as a draft head. If another class was trained, they would be its old head."""
-        theirs, model = self._theirs, fit.model
-        if not theirs or model.name not in declared(theirs.config() or {}):
+        theirs, model = self._base_weights, fit.model
+        if not theirs or model.name not in named_classes(theirs.config() or {}):
             return {}
         left = model.in_memory(theirs, any_prefix=True).without(model.shapes.keys() | folder.entries.keys())
         extras = {name: tensor for name, tensor in left.tensors.items() if not model.computes(name)}
@@ -184,10 +184,7 @@ class Assembly:
         return Found(without_tied_head(folder), prefix, None, None, folder.config() or {}, used, [])
 
 
-def _main_dtype(fit: Fit) -> DType | None:
+def _trained_dtype(fit: Fit) -> DType | None:
     """transformers loads all in the config's dtype, so that must not round what was trained."""
-    nbytes: Counter[DType] = Counter()
-    for name, tensor in fit.weights.tensors.items():
-        if tensor.dtype.is_castable and name in fit.model.shapes and name not in fit.filled:
-            nbytes[tensor.dtype] += tensor.nbytes
-    return max(nbytes, key=nbytes.__getitem__, default=None)
+    trained = (t for name, t in fit.weights.tensors.items() if name in fit.model.shapes and name not in fit.filled)
+    return main_dtype(tensor for tensor in trained if tensor.dtype.is_castable)

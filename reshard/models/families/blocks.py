@@ -22,7 +22,7 @@ def hidden_axis(config: Config) -> Axis:
 def head_axes(config: Config) -> tuple[Axis, Axis]:
     """Those of the queries, and of the keys and values."""
     heads = config.size("num_attention_heads")
-    width = config.size("head_dim", default=config.size("hidden_size") // heads)
+    width = config.size("head_dim", default=config.size("hidden_size") // heads or None)
     return Axis("heads", heads, width), Axis("kv_heads", config.size("num_key_value_heads", default=heads), width)
 
 

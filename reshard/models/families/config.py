@@ -9,14 +9,16 @@ from typing import Any
 from reshard.errors import ReshardError
 from reshard.text import brief
 
+ConfigValues = Mapping[str, Any]  # as a config.json has them
 Switch = bool | str  # fixed for a family, or the key of the config that decides
 
+_MAX_NUMBER = 2**63  # far beyond any model, and small enough for arithmetic in floats
 _MAX_COUNT = 10_000  # of layers or experts: a damaged config must not make us list billions of names
 
 
 @dataclass(frozen=True)
 class Config:
-    values: Mapping[str, Any]
+    values: ConfigValues
     defaults: Mapping[str, Any] = field(default_factory=dict)  # what transformers takes for a key that is left out
 
     def get(self, *keys: str) -> Any:
@@ -32,7 +34,7 @@ class Config:
             raise ReshardError(f"The config lacks {' or '.join(keys)}. Give the model's own config.json with --config.")
         if isinstance(value, float) and value.is_integer():
             value = int(value)
-        if type(value) is not int or value < least:
+        if type(value) is not int or not least <= value < _MAX_NUMBER:
             raise _wrong(keys[0], value, f"a whole number from {least} up")
         return value
 
@@ -42,11 +44,14 @@ class Config:
             raise _wrong(keys[0], value, f"at most {_MAX_COUNT:,}")
         return value
 
-    def number(self, *keys: str, default: float) -> float:
+    def number(self, *keys: str, default: float, positive: bool = False) -> float:
         value = self.get(*keys)
-        if value is not None and type(value) not in (int, float):
-            raise _wrong(keys[0], value, "a number")
-        return default if value is None else float(value)
+        if value is None:
+            return default
+        least = 1 / _MAX_NUMBER if positive else -_MAX_NUMBER
+        if type(value) not in (int, float) or not least < value < _MAX_NUMBER:
+            raise _wrong(keys[0], value, "a number above 0" if positive else "a number")
+        return float(value)
 
     def on(self, switch: Switch) -> bool:
         value = switch if isinstance(switch, bool) else self.get(switch)

@@ -316,7 +316,7 @@ class DeepSeekRouter(Feature):
             "n_shared_experts": shared // config.size("moe_ffn_hidden_size"),
             "scoring_func": "sigmoid" if self.sigmoid else "softmax",
             "topk_method": "noaux_tc" if self.sigmoid else "group_limited_greedy" if groups else "greedy",
-            "norm_topk_prob": self.sigmoid and settings["moe_router_topk"] > 1,
+            "norm_topk_prob": self.sigmoid and config.size("moe_router_topk") > 1,
             "routed_scaling_factor": config.number("moe_router_topk_scaling_factor", default=1),
             "n_group": groups or 1,
             "topk_group": settings["moe_router_group_topk"] or 1,

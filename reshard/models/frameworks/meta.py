@@ -17,6 +17,7 @@ from reshard.models.families.features import LLAMA3_ROPE
 from reshard.models.families.registry import families
 from reshard.models.forms import Rotary
 from reshard.models.naming import Naming, Pack
+from reshard.models.ties import LACKS_HEAD
 from reshard.models.translation import translate
 from reshard.text import brief
 from reshard.transforms.recipes.run import Run
@@ -52,17 +53,17 @@ def recognises(checkpoint: Checkpoint, configs: Configs) -> bool:
     if checkpoint.format == "dcp" or "train_state.step" in checkpoint.entries:
         return False
     marks = {"tok_embeddings.weight", "layers.0.attention.wq.weight", "layers.0.attention_norm.weight"}
-    return checkpoint.tensors.keys() >= marks and settings(configs).get("model_type") in (None, *FAMILIES)
+    return checkpoint.tensors.keys() >= marks and all_configs(configs).get("model_type") in (None, *FAMILIES)
 
 
 def to_hf(run: Run) -> None:
-    model = llama(run)
+    model = llama_of(run)
     translate(run, model, _naming(model), model.hf)
     write_config(run, model)
 
 
 def from_hf(run: Run) -> None:
-    model = llama(run)
+    model = llama_of(run)
     translate(run, model, model.hf, _naming(model))
     write_params(run, model)
 
@@ -75,29 +76,29 @@ def rotary_pairs(model: Model) -> dict[str, Rotary]:
     return dict.fromkeys("qk", Rotary(model.axes["heads"].width))
 
 
-def settings(configs: Configs) -> Config:
-    """All configs as one."""
+def all_configs(configs: Configs) -> Config:
+    """As one, in which the first that sets a key counts."""
     return Config(ChainMap(*({k: v for k, v in config.items() if v is not None} for config in configs.values())))
 
 
-def rope_of(config: Config) -> Config:
+def _rope_of(config: Config) -> Config:
     return config.table("rope_scaling", "rope_parameters")
 
 
 def rope_type(config: Config) -> str:
-    return str(rope_of(config).get("rope_type", "type") or "default")
+    return str(_rope_of(config).get("rope_type", "type") or "default")
 
 
-def llama(run: Run) -> Model:
-    given, names = settings(run.scope.configs), run.checkpoint.tensors
+def llama_of(run: Run) -> Model:
+    """The Llama or Mistral that has the recipe's sizes."""
+    given, names = all_configs(run.scope.configs), run.checkpoint.tensors
     window = given.get("sliding_window")
     family = given.get("model_type") or ("mistral" if window else "llama")
     if family not in FAMILIES:
         raise ReshardError(
             f"The config's model_type is {family}, and this recipe knows llama and mistral. Write a recipe for it."
         )
-    if given.get("hidden_act") not in (None, "silu"):
-        raise ReshardError("The config's hidden_act is not silu, the only one that Meta's code has. Write a recipe.")
+    check_activation(given, "Meta's code")
     if window and not (type(window) in (int, float) and window > 0):  # such as a list, with one for each layer
         raise ReshardError(f"sliding_window is {brief(window)}, which is not a number above 0. Correct the config.")
 
@@ -111,18 +112,20 @@ def llama(run: Run) -> Model:
     return model
 
 
+def check_activation(config: Config, framework: str) -> None:
+    if (name := config.get("hidden_act")) not in (None, "silu"):
+        raise ReshardError(f"The config's hidden_act is {brief(name)}, and {framework} has only silu. Write a recipe.")
+
+
 def check_head(run: Run, model: Model) -> None:
     modules = {name.removesuffix(".weight").rpartition(".")[2] for name in run.parameters()}
     if not model.tied and modules & {"tok_embeddings", "embed_tokens"} and not modules & {"output", "lm_head"}:
-        raise ReshardError(
-            "The config has an output layer of its own, and the checkpoint has none. Take it too, or set "
-            "tie_word_embeddings."
-        )
+        raise ReshardError(LACKS_HEAD)
 
 
 def write_config(run: Run, model: Model, *, scaled: bool = False) -> None:
     """Unless there is one. ``scaled`` asks for Llama 3's rope scaling where no config does."""
-    scope, given = run.scope, settings(run.scope.configs)
+    scope, given = run.scope, all_configs(run.scope.configs)
     if given.get("num_hidden_layers") and given.get("n_layers"):
         _warn_of_contradictions(run, given)
     elif not given.get("num_hidden_layers") and any(map(given.get, ("yarn", "llama_4_scaling", "ragged_attention"))):
@@ -136,7 +139,7 @@ def write_config(run: Run, model: Model, *, scaled: bool = False) -> None:
     def assumed(*keys: str, value: Any) -> Any:
         return given.get(*keys) or scope.assumed.setdefault(keys[0], value)
 
-    rope, theta = dict(rope_of(given).values), scope.value("theta * 1.0")
+    rope, theta = dict(_rope_of(given).values), scope.value("theta * 1.0")
     if rope_type(given) == "llama3" or (not rope and (scaled or given.on("use_scaled_rope"))):
         if "factor" not in rope:
             assumed("rope_scaling_factor", value=8)
@@ -165,15 +168,15 @@ def write_config(run: Run, model: Model, *, scaled: bool = False) -> None:
 def _warn_of_contradictions(run: Run, given: Config) -> None:
     """The result keeps its config as it is, so that must say what params.json does."""
     theta, rope = run.scope.value("theta"), rope_type(given)
-    if run.scope.configs.get(PARAMS, {}).get("rope_theta", theta) != theta:
-        warn(f"The config has rope_theta = {theta}, but {PARAMS} has another value. Correct the config.")
+    if (other := run.scope.configs.get(PARAMS, {}).get("rope_theta", theta)) != theta:
+        warn(f"The config has rope_theta = {theta}, but {PARAMS} has {brief(other)}. Correct the config.")
     if given.on("use_scaled_rope") != (rope == "llama3"):
         warn(f"The config's rope scaling ({rope}) is not that of use_scaled_rope in {PARAMS}. Correct the config.")
 
 
 def write_params(run: Run, model: Model) -> None:
     """Unless there is one."""
-    given, size = settings(run.scope.configs), model.config.size
+    given, size = all_configs(run.scope.configs), model.config.size
     if (rope := rope_type(given)) not in ("default", "llama3"):
         warn(f"{PARAMS} has no place for the rope type {rope}. Set it up in the model's code.")
     if run.has(PARAMS):
@@ -195,7 +198,7 @@ def write_params(run: Run, model: Model) -> None:
     else:  # Meta's code scales 8/3 of dim by the multiplier and rounds up to the multiple: anything up to ffn gives ffn
         params |= {"multiple_of": ffn, "ffn_dim_multiplier": ffn / (3 * hidden) if ffn < 8 * hidden // 3 else None}
     if rope == "llama3" or given.on("use_scaled_rope"):
-        params |= {"use_scaled_rope": True, "rope_scaling_factor": rope_of(given).get("factor")}
+        params |= {"use_scaled_rope": True, "rope_scaling_factor": _rope_of(given).get("factor")}
     run.write(PARAMS, _without_nulls(params))
 
 

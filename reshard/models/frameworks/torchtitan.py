@@ -17,7 +17,7 @@ from reshard.engine.arrays import read_array
 from reshard.errors import ReshardError, warn
 from reshard.models.families.family import EXPERT_GATE_UP, QKV, Model
 from reshard.models.families.registry import families, model_of
-from reshard.models.forms import Folded, Form, Rotary
+from reshard.models.forms import Folded, Form, latent_rotary_pairs
 from reshard.models.frameworks import meta
 from reshard.models.naming import Naming, Pack, stored_tensors
 from reshard.models.translation import parameter_shapes, translate
@@ -93,7 +93,7 @@ _BALANCES = tuple(pack.name for pack in _V4 if pack.role == "router_balance")
 
 def recognises(checkpoint: Checkpoint, configs: Configs) -> bool:
     marks = {"tok_embeddings.weight", "layers.0.attention.wo.weight", "layers.0.attention_norm.weight"}
-    return checkpoint.tensors.keys() >= marks and meta.settings(configs).get("model_type") in (None, *_FAMILIES)
+    return checkpoint.tensors.keys() >= marks and meta.all_configs(configs).get("model_type") in (None, *_FAMILIES)
 
 
 def to_hf(run: Run) -> None:
@@ -118,7 +118,7 @@ def from_hf(run: Run) -> None:
     _leave_out(run, tower, "the vision tower, which torchtitan's model lacks")
     if version == "0.2":
         stored = stored_tensors(model, model.hf, parameter_shapes(run.checkpoint))
-        extra = [name for name, tensor in stored.items() if tensor.cells[0].section.startswith("mtp")]
+        extra = [name for name, tensor in stored.items() if tensor.is_mtp]
         _leave_out(run, extra, "multi-token prediction, which torchtitan 0.2 lacks")
 
     run.checkpoint = in_torch_form(run.checkpoint, run.scope.configs.get("args", {}))
@@ -145,22 +145,25 @@ def _version(run: Run) -> str:
 
 
 def _model(run: Run) -> Model:
-    given = meta.settings(run.scope.configs)
+    given = meta.all_configs(run.scope.configs)
     if (family := given.get("model_type")) not in (None, *_FAMILIES):
         raise ReshardError(
             f"The config's model_type is {family}, and this recipe knows {', '.join(_FAMILIES)}. Write a recipe for it."
         )
     marks = ("moe", "routed_experts", "q_norm", "kv_norm")
     if family in meta.FAMILIES or not (family or any(f".{m}." in name for name in run.parameters() for m in marks)):
-        return meta.llama(run)
+        return meta.llama_of(run)
     if (model := model_of(run.checkpoint.config())) is None:
         raise ReshardError(f"This model is no Llama 3, so it needs its whole {CONFIG}. Give that with --config.")
     if model.family.model_type != family:
-        raise ReshardError(f"--config has model_type {family}, but {CONFIG} has another. Use this very model's.")
-    if model.config.get("hidden_act") not in (None, "silu"):
-        raise ReshardError("The config's hidden_act is not silu, the only one that torchtitan has. Write a recipe.")
+        raise ReshardError(
+            f"--config has model_type {family}, but {CONFIG} has {model.family.model_type}. Use this very model's."
+        )
+    meta.check_activation(model.config, "torchtitan")
     if not model.has("sinks") and (biased := [role for role, kind in model.weights if kind == "bias"]):
-        raise ReshardError(f"The config gives {some(biased)} a bias, and torchtitan's {family} has none.")
+        raise ReshardError(
+            f"The config gives {some(biased)} a bias, and torchtitan's {family} has none. Write a recipe."
+        )
     meta.check_head(run, model)
     return model
 
@@ -175,10 +178,7 @@ def _rotary_forms(model: Model) -> Mapping[str, Form]:
         return meta.rotary_pairs(model)
     if not model.has("kv_down") or model.config.get("rope_interleave") in (None, True):
         return {}
-    rotated = model.config.size("qk_rope_head_dim")
-    query, latent = model.axes["heads"].width, model.axes["kv_rank_and_rotary"].length
-    widths = {"q": query, "q_up": query, "kv_down": latent}
-    return {role: Rotary(width, range(width - rotated, width)) for role, width in widths.items()}
+    return latent_rotary_pairs(model)
 
 
 def _repack_weights(run: Run, model: Model, source: Collection[Pack], target: Collection[Pack]) -> None:
@@ -235,7 +235,7 @@ def _has_scaled_rope(run: Run) -> bool:
     """Each Llama 3 of torchtitan has it. Only Llama 2, which it had before it counted tokens, does not."""
     if PARAMS in run.scope.configs or run.has(CONFIG):
         return False
-    if meta.settings(run.scope.configs).get("use_scaled_rope", "rope_scaling", "rope_parameters") is not None:
+    if meta.all_configs(run.scope.configs).get("use_scaled_rope", "rope_scaling", "rope_parameters") is not None:
         return False
     recent = "train_state.ntokens_seen" in run.checkpoint.entries or run.scope.value("has('*.qkv_linear.*')")
     return bool(recent or run.scope.value("theta") != 10000) and run.scope.assumed.setdefault("use_scaled_rope", True)
@@ -243,7 +243,7 @@ def _has_scaled_rope(run: Run) -> bool:
 
 def _warn_of_other_settings(run: Run, model: Model) -> None:
     """No checkpoint of torchtitan says how its model was set up, so a config is compared with its stock models."""
-    config = meta.settings({CONFIG: run.checkpoint.config() or {}})
+    config = meta.all_configs({CONFIG: run.checkpoint.config() or {}})
     if model.family.model_type == "llama" and meta.rope_type(config) != "llama3":
         warn(
             f"torchtitan's Llama 3 has the rope scaling llama3, but the config has {meta.rope_type(config)}. "
@@ -252,4 +252,7 @@ def _warn_of_other_settings(run: Run, model: Model) -> None:
     if _is_llama4(model) and (
         found := [key for key in ("use_qk_norm", "attn_temperature_tuning") if model.config.get(key)]
     ):
-        warn(f"torchtitan's Llama 4 lacks the config's {' and '.join(found)}, so the two give other logits.")
+        warn(
+            f"torchtitan's Llama 4 lacks the config's {' and '.join(found)}, so the two give other logits. "
+            "For a model that torchtitan trains, turn that off in the config."
+        )

@@ -98,7 +98,7 @@ def from_hf(run: Run) -> None:
     model = model_in(run.checkpoint, USE_HF)
     source = readable_naming(model)
     found = stored_tensors(model, source, parameter_shapes(run.checkpoint))
-    if drafts := [name for name, stored in found.items() if stored.cells[0].section.startswith("mtp")]:
+    if drafts := [name for name, stored in found.items() if stored.is_mtp]:
         warn(
             f"Left out {count(len(drafts), 'tensor')} of multi-token prediction, for which a sharded state has no "
             f"place: {some(drafts, 3)}. For speculative decoding, use --to hf."

@@ -27,7 +27,7 @@ class _Attention(Feature):
 
     def settings(self, model: Model) -> Settings:
         config = model.config
-        settings = {"softmax_scale": config.number("query_pre_attn_scalar", default=256) ** -0.5}
+        settings = {"softmax_scale": config.number("query_pre_attn_scalar", default=256, positive=True) ** -0.5}
         if self.local_rope:
             local = config.table("rope_parameters").table("sliding_attention")
             older = config.number("rope_local_base_freq", default=10000)
@@ -35,7 +35,9 @@ class _Attention(Feature):
         return settings
 
     def config(self, settings: Settings) -> HfConfig:
-        scalar = {"query_pre_attn_scalar": round(Config(settings).number("softmax_scale", default=1) ** -2)}
+        scalar = {
+            "query_pre_attn_scalar": round(Config(settings).number("softmax_scale", default=1, positive=True) ** -2)
+        }
         return scalar | ({"rope_local_base_freq": settings["local_rotary_base"]} if self.local_rope else {})
 
 

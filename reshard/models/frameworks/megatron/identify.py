@@ -17,11 +17,13 @@ from reshard.models.families.family import Family, Model
 from reshard.models.families.features import HfConfig, Settings
 from reshard.models.families.registry import families
 from reshard.models.families.weights import Weight
-from reshard.models.frameworks.megatron.names import EMBEDDING, naming
+from reshard.models.frameworks.megatron.evidence import Evidence
+from reshard.models.frameworks.megatron.names import naming
 from reshard.models.frameworks.megatron.settings import GLU_INTERLEAVING, IGNORE, PLAIN, in_effect
-from reshard.models.frameworks.megatron.source import Source
 from reshard.models.frameworks.megatron.vocabulary import check_no_row_is_lost, trained_rows
+from reshard.models.names import MEGATRON_EMBEDDING
 from reshard.models.naming import stored_tensors
+from reshard.models.ties import LACKS_HEAD
 from reshard.text import brief, some
 from reshard.transforms.optimizer_forms import WITHOUT_OPTIMIZER
 
@@ -39,19 +41,19 @@ _CENTRED = "layernorm_zero_centered_gamma"
 _LATENT_EPSILON = "attention_latent_norm_epsilon"
 _NOT_COMPARED = ("rotary_interleaved", "share_embeddings_and_output_weights")  # the tensors are made to fit these
 # A config may differ in these on purpose, so only a strict run refuses it. Each has its keys in the config.
-_CONFIG_STANDS = {
+_CONFIG_WINS = {
     ("rotary_base", "layernorm_epsilon"): ("rope_theta", "rms_norm_eps"),
     ("use_rope_scaling", "rope_scaling_factor"): ("rope_type", "factor"),
     ("moe_router_topk",): ("num_experts_per_tok",),
     ("moe_router_pre_softmax",): ("norm_topk_prob",),
     ("window_size", "window_attn_skip_freq"): ("sliding_window",),
 }
-_IN_WORDS = {
+_IN_WORDS = {  # for messages
     ("softmax_type", "vanilla"): "a plain softmax",
     ("gated_linear_unit", True): "a gated MLP such as SwiGLU",
     ("rotary_percent", 1.0): "full rotary embeddings",
 }
-_HF_SIZES = {
+_HF_SIZES = {  # by Megatron's names
     "num_layers": "num_hidden_layers",
     "num_query_groups": "num_key_value_heads",
     "kv_channels": "head_dim",
@@ -60,8 +62,9 @@ _HF_SIZES = {
     "moe_ffn_hidden_size": "moe_intermediate_size",
     "moe_shared_expert_intermediate_size": "shared_expert_intermediate_size",
 }
+# The user is told where these are only defaults.
 _ASSUMED = {"rotary_base": "rope_theta", "layernorm_epsilon": "rms_norm_eps", "moe_router_topk": "num_experts_per_tok"}
-_MUST_AGREE = (
+_MUST_AGREE = (  # wherever they are given, as the shapes may fit either value
     ("num_attention_heads",),
     ("hidden_size",),
     ("num_local_experts", "num_experts", "num_moe_experts"),
@@ -79,80 +82,83 @@ def _declared(model_type: object) -> tuple[Family, Dialect]:
     return family, family.megatron
 
 
-def identify(source: Source, *, strict: bool) -> tuple[Model, Settings]:
+def identify(evidence: Evidence, *, strict: bool) -> tuple[Model, Settings]:
     """The model, and the settings in effect. Refuses a setting that the model's family has no place for."""
-    is_hybrid = source.scope.value("enabled('hybrid_layer_pattern', 'hybrid_override_pattern')")
+    is_hybrid = evidence.scope.value("enabled('hybrid_layer_pattern', 'hybrid_override_pattern')")
     for keys in _MUST_AGREE if is_hybrid else (*_MUST_AGREE, ("num_hidden_layers", "num_layers")):
-        source.scope.value(f"agreed({', '.join(map(repr, keys))}, default=null)")
-    source.state_what_tensors_show()
-    config = source.config or _guessed_config(source) | dict(source.changes)
+        evidence.scope.value(f"agreed({', '.join(map(repr, keys))}, default=null)")
+    evidence.state_what_tensors_show()
+    config = evidence.config or _guessed_config(evidence) | dict(evidence.changes)
     family, dialect = _declared(config.get("model_type"))
     model = Model(family, config)
     strict |= family.model_type not in _FIRST_FAMILIES
     own = dialect.settings(model)
-    expected, found = in_effect(own), in_effect(own | source.stated.values)
-    _check_config_is_kept(source, dialect.config(expected))
-    _check_complete(source, model)
-    check_no_row_is_lost(source.own, model, source.rows)
-    _compare(source, model, expected, found, strict=strict)
-    _check_settings_are_known(source, strict=strict)
-    _check_rows_are_not_interleaved(source, strict=strict)
-    if source.own.values and (beyond := dialect.departures(model)):
-        warn(f"transformers will compute this model with {'; '.join(beyond)}, which Megatron's own layers do not.")
+    expected, found = in_effect(own), in_effect(own | evidence.stated.values)
+    _check_config_is_kept(evidence, dialect.config(expected))
+    _check_complete(evidence, model)
+    check_no_row_is_lost(evidence.own, model, evidence.rows)
+    _compare(evidence, model, expected, found, strict=strict)
+    _check_settings_are_known(evidence, strict=strict)
+    _check_rows_are_not_interleaved(evidence, strict=strict)
+    if evidence.own.values and (beyond := dialect.departures(model)):
+        warn(
+            f"transformers will compute this model with {'; '.join(beyond)}, which Megatron's own layers do not. "
+            "Unless the job had layers of its own for that, correct the config."
+        )
     return model, found
 
 
-def describe(source: Source) -> tuple[Model, Settings]:
+def describe(evidence: Evidence) -> tuple[Model, Settings]:
     """The model of a Hugging Face checkpoint, and its settings. The user may change those that fit any weights."""
-    config = source.config or source.changes
-    if not source.config or "model_type" not in config:
-        config = source.scope.value("plain_config") | dict(config)
+    config = evidence.config or evidence.changes
+    if not evidence.config or "model_type" not in config:
+        config = evidence.scope.value("plain_config") | dict(config)
     family, dialect = _declared(config.get("model_type"))
     model = Model(family, config)
     own = dialect.settings(model)
-    expected, stated = in_effect(own), source.stated
-    _check_config_is_kept(source, dialect.config(expected))
+    expected, stated = in_effect(own), evidence.stated
+    _check_config_is_kept(evidence, dialect.config(expected))
     of_weights = {_CENTRED} if model.has("kv_up") else {_CENTRED, "rotary_interleaved"}
     given = {key: stated.values[key] for key, each in stated.statements.items() if each.label == "--config"}
     given.pop("is_hybrid_model", None)
-    found, free = in_effect(own | given), of_weights.union(*_CONFIG_STANDS)
+    found, free = in_effect(own | given), of_weights.union(*_CONFIG_WINS)
     if refused := [key for key in _differences(expected, found, model) if key not in free]:
         raise ReshardError(
-            f"--config has {_as_stated(source, found, refused)}, which is not what this {model.family.model_type} "
+            f"--config has {_as_stated(evidence, found, refused)}, which is not what this {model.family.model_type} "
             "computes. Leave it out."
         )
     changed = {key: value for key, value in stated.values.items() if key in of_weights or key in free & given.keys()}
     return model, own | changed
 
 
-def _check_config_is_kept(source: Source, keys: Iterable[str]) -> None:
+def _check_config_is_kept(evidence: Evidence, keys: Iterable[str]) -> None:
     """The config.json travels with the result, so --config may not contradict it."""
     for key in (*_GIVEN_ONCE, *keys):
-        source.scope.value(f"given({key!r}, default=null)")
+        evidence.scope.value(f"given({key!r}, default=null)")
 
 
-def _doubt(source: Source, message: str, keys: Iterable[str], *, strict: bool) -> None:
+def _doubt(evidence: Evidence, message: str, keys: Iterable[str], *, strict: bool) -> None:
     if strict:
-        option = json.dumps({IGNORE: [*(source.options.listed(IGNORE) or ()), *keys]}, default=str)
+        option = json.dumps({IGNORE: [*(evidence.options.listed(IGNORE) or ()), *keys]}, default=str)
         raise ReshardError(f"{message} To go on all the same, put {option} in the file that --config names.")
     warn(message)
 
 
-def _check_settings_are_known(source: Source, *, strict: bool) -> None:
-    if unknown := source.stated.unknown:
+def _check_settings_are_known(evidence: Evidence, *, strict: bool) -> None:
+    if unknown := evidence.stated.unknown:
         message = (
             f"These settings are not known to reshard: {some(unknown, 20)}. If one changes what the model computes, "
             "the result lacks that change."
         )
-        _doubt(source, message, (statement.key for statement in unknown), strict=strict)
+        _doubt(evidence, message, (statement.key for statement in unknown), strict=strict)
 
 
-def _check_rows_are_not_interleaved(source: Source, *, strict: bool) -> None:
+def _check_rows_are_not_interleaved(evidence: Evidence, *, strict: bool) -> None:
     """A job that interleaves gate and up rows sorts those of its weights as it saves, but not its optimizer's."""
     for key, module in GLU_INTERLEAVING.items():
-        if not source.options.get(key) or not any(module in name for name in source.shapes):
+        if not evidence.options.get(key) or not any(module in name for name in evidence.shapes):
             continue
-        if mixed := [name for name in source.optimizer if module in name and ".linear_fc1." in name]:
+        if mixed := [name for name in evidence.optimizer if module in name and ".linear_fc1." in name]:
             raise ReshardError(
                 f"{key} is set, so {mixed[0]!r} has its gate and up rows interleaved by rank, unlike its weight. "
                 f"{WITHOUT_OPTIMIZER}"
@@ -161,13 +167,14 @@ def _check_rows_are_not_interleaved(source: Source, *, strict: bool) -> None:
             f"{key} is set. Megatron-Bridge and Megatron-LM 0.21 still save all gate rows before all up rows, as is "
             "assumed here. If an older saver kept them interleaved, the experts come out wrong: compare the logits."
         )
-        _doubt(source, message, [key], strict=strict and key not in source.scope.configs.get(RUN_CONFIG, {}))
+        _doubt(evidence, message, [key], strict=strict and key not in evidence.scope.configs.get(RUN_CONFIG, {}))
 
 
 def _differences(expected: Settings, found: Settings, model: Model) -> list[str]:
     positions = model.config.size("max_position_embeddings", default=4096)
 
     def reach(settings: Settings) -> object:
+        """A window that spans all positions is none."""
         match settings["window_size"]:
             case [int(before), 0] if before >= positions - 1:
                 return None
@@ -180,44 +187,49 @@ def _differences(expected: Settings, found: Settings, model: Model) -> list[str]
     return [key for key in PLAIN if key not in (*_NOT_COMPARED, *no_window) and not same(expected[key], found[key])]
 
 
-def _as_stated(source: Source, found: Settings, keys: list[str]) -> str:
-    statements = (source.stated.statements.get(key) or f"{key} = {brief(found[key])}" for key in keys)
+def _as_stated(evidence: Evidence, found: Settings, keys: list[str]) -> str:
+    statements = (evidence.stated.statements.get(key) or f"{key} = {brief(found[key])}" for key in keys)
     return some(dict.fromkeys(map(str, statements)), 10)
 
 
-def _refusal(source: Source, model: Model, expected: Settings, found: Settings, keys: list[str], fix: str) -> Exception:
+def _refusal(
+    evidence: Evidence, model: Model, expected: Settings, found: Settings, keys: list[str], fix: str
+) -> Exception:
     words = (_IN_WORDS.get((key, expected[key] or None)) if type(expected[key]) is not list else None for key in keys)
     needed = [word or f"{key} = {brief(expected[key])}" for key, word in zip(keys, words, strict=True)]
     return ReshardError(
-        f"The checkpoint has {_as_stated(source, found, keys)}, where {model.family.model_type} has "
+        f"The checkpoint has {_as_stated(evidence, found, keys)}, where {model.family.model_type} has "
         f"{some(needed, 10)}. {fix}"
     )
 
 
-def _compare(source: Source, model: Model, expected: Settings, found: Settings, *, strict: bool) -> None:
+def _compare(evidence: Evidence, model: Model, expected: Settings, found: Settings, *, strict: bool) -> None:
     differing = _differences(expected, found, model)
-    standing = {_CENTRED, _LATENT_EPSILON}.union(*_CONFIG_STANDS)
-    if refused := [key for key in differing if key not in standing]:
-        raise _refusal(source, model, expected, found, refused, "Use its own config, or write a recipe for it.")
-    for group, hf_keys in _CONFIG_STANDS.items():
+    tolerated = {_CENTRED, _LATENT_EPSILON}.union(*_CONFIG_WINS)
+    if refused := [key for key in differing if key not in tolerated]:
+        raise _refusal(evidence, model, expected, found, refused, "Use its own config, or write a recipe for it.")
+    for group, hf_keys in _CONFIG_WINS.items():
         if keys := [key for key in group if key in differing]:
             values = (f"{key} = {brief(model.config.rope().get(key) or model.config.get(key))}" for key in hf_keys)
             message = (
                 f"The config has {' and '.join(values)}, but the args have other values: "
-                f"{_as_stated(source, found, keys)}. Correct the config."
+                f"{_as_stated(evidence, found, keys)}. Correct the config."
             )
-            statements = source.stated.statements
-            _doubt(source, message, (statements[key].key for key in group if key in statements), strict=strict)
+            statements = evidence.stated.statements
+            _doubt(evidence, message, (statements[key].key for key in group if key in statements), strict=strict)
     if _CENTRED in differing:
         warn(
-            f"The checkpoint has {_as_stated(source, found, [_CENTRED])}, unlike {model.family.model_type}. So the "
+            f"The checkpoint has {_as_stated(evidence, found, [_CENTRED])}, unlike {model.family.model_type}. So the "
             f"weights of its norms change by {'+1' if found[_CENTRED] else '-1'}, and are rounded to their dtype."
         )
     if _LATENT_EPSILON in differing:
-        warn(f"The latent norms have the epsilon {found[_LATENT_EPSILON]}, and transformers always takes 1e-06.")
+        warn(
+            f"The latent norms have the epsilon {found[_LATENT_EPSILON]}, and transformers always takes 1e-06. "
+            "Compare the logits."
+        )
 
 
-class _Fit(NamedTuple):
+class _Gaps(NamedTuple):
     """How far a checkpoint's tensors are from a model's."""
 
     lacking: list[Weight]
@@ -225,30 +237,30 @@ class _Fit(NamedTuple):
     misshapen: int
 
 
-def _fit(source: Source, model: Model) -> _Fit:
-    tensors = stored_tensors(model, naming(model), source.shapes)
+def _gaps(evidence: Evidence, model: Model) -> _Gaps:
+    tensors = stored_tensors(model, naming(model), evidence.shapes)
     found = {(weight.role, weight.kind) for stored in tensors.values() for weight in stored.weights}
     needed = {(w.role, w.kind): w for s in model.sections if s.name in ("text", "layer") for w in s.weights}
-    lacking = [weight for key, weight in needed.items() if key not in found] if source.looks_whole else []
+    lacking = [weight for key, weight in needed.items() if key not in found] if evidence.looks_whole else []
     in_layers = {name: stored for name, stored in tensors.items() if stored.cells[0].layer is not None}
-    misshapen = sum(stored.shape != source.shapes[name] for name, stored in in_layers.items())
-    return _Fit(lacking, len(source.shapes) - len(tensors), misshapen)
+    misshapen = sum(stored.shape != evidence.shapes[name] for name, stored in in_layers.items())
+    return _Gaps(lacking, len(evidence.shapes) - len(tensors), misshapen)
 
 
-def _check_complete(source: Source, model: Model) -> None:
-    lacking = _fit(source, model).lacking
+def _check_complete(evidence: Evidence, model: Model) -> None:
+    lacking = _gaps(evidence, model).lacking
     if called_for := [w for w in lacking if w.kind == "bias" or w.role.endswith("_norm")]:
         raise ReshardError(
             f"The config of {model.family.model_type} calls for {some(f'{w.hf}.{w.kind}' for w in called_for)} that "
             "the checkpoint lacks. Use the config of this very model."
         )
     if lacking:
-        warn(f"The checkpoint has no weights for {some(w.hf for w in lacking)}, so the model is not complete.")
-    if not model.tied and source.has(EMBEDDING) and not source.has("output_layer.weight"):
-        raise ReshardError(
-            "The config has an output layer of its own, and the checkpoint has none. Take it too, or set "
-            "tie_word_embeddings."
+        warn(
+            f"The checkpoint has no weights for {some(w.hf for w in lacking)}, so the model is not complete. "
+            "Check the filters and the config, or add --fill-from."
         )
+    if not model.tied and evidence.has(MEGATRON_EMBEDDING) and not evidence.has("output_layer.weight"):
+        raise ReshardError(LACKS_HEAD)
 
 
 class _Candidate(NamedTuple):
@@ -257,50 +269,50 @@ class _Candidate(NamedTuple):
     differing: list[str]
 
 
-def _guessed_config(source: Source) -> HfConfig:
+def _guessed_config(evidence: Evidence) -> HfConfig:
     """That of the first family which has just these tensors and these settings."""
-    if source.has("patch_embed.proj.weight"):
+    if evidence.has("patch_embed.proj.weight"):
         raise ReshardError("Megatron's settings do not describe a vision tower. Give the model's config with --config.")
-    sizes = {own: source.changes[key] for own, key in _HF_SIZES.items() if key in source.changes}
-    given = {"share_embeddings_and_output_weights": not source.has("output_layer.weight")} | sizes
-    given |= source.stated.values
-    if window := Config(source.changes).size("sliding_window", default=0, least=0):
+    sizes = {own: evidence.changes[key] for own, key in _HF_SIZES.items() if key in evidence.changes}
+    given = {"share_embeddings_and_output_weights": not evidence.has("output_layer.weight")} | sizes
+    given |= evidence.stated.values
+    if window := Config(evidence.changes).size("sliding_window", default=0, least=0):
         given["window_size"] = [window - 1, 0]
     for key in ("num_layers", "hidden_size", "num_attention_heads"):
         if given.get(key) is None:
-            source.scope.value(f"given({_HF_SIZES.get(key, key)!r}, {key!r})")  # it says where the size can be given
+            evidence.scope.value(f"given({_HF_SIZES.get(key, key)!r}, {key!r})")  # it says where the size can be given
     found = in_effect(given)
 
     def distance(candidate: _Candidate) -> tuple[int, int, int]:
-        fit = _fit(source, candidate.model)
-        return len(fit.lacking) + fit.unexplained, len(candidate.differing), fit.misshapen
+        gaps = _gaps(evidence, candidate.model)
+        return len(gaps.lacking) + gaps.unexplained, len(candidate.differing), gaps.misshapen
 
-    candidates = list(_candidates(source, found))
+    candidates = list(_candidates(evidence, found))
     fitting = (candidate for candidate in candidates if not candidate.differing and not any(distance(candidate)))
     model, expected, differing = next(fitting, None) or min(candidates, key=distance)
-    if differing and "model_type" not in source.changes:
+    if differing and "model_type" not in evidence.changes:
         fix = "No family that can be told from its settings fits it better. Give its config with --config."
-        raise _refusal(source, model, expected, found, differing, fix)
+        raise _refusal(evidence, model, expected, found, differing, fix)
     if beyond := dialect_of(model).departures(model):
         raise ReshardError(
             f"transformers would compute this {model.family.model_type} with {'; '.join(beyond)}, unlike Megatron. "
             "To accept that, give its config with --config."
         )
     for own, key in _ASSUMED.items():
-        if own not in given and key not in source.changes and key in model.whole.values:
-            source.scope.assumed[key] = found[own]
+        if own not in given and key not in evidence.changes and key in model.whole.values:
+            evidence.scope.assumed[key] = found[own]
     return dict(model.whole.values)
 
 
-def _candidates(source: Source, found: Settings) -> Iterator[_Candidate]:
-    scope, named = source.scope, source.changes.get("model_type")
-    vocab = source.changes.get("vocab_size") or trained_rows(source.own, source.rows)
+def _candidates(evidence: Evidence, found: Settings) -> Iterator[_Candidate]:
+    scope, named = evidence.scope, evidence.changes.get("model_type")
+    vocab = evidence.changes.get("vocab_size") or trained_rows(evidence.own, evidence.rows)
     common = {
-        "vocab_size": vocab or scope.value(f"given('vocab_size', assume=shape('*{EMBEDDING}')[0])"),
+        "vocab_size": vocab or scope.value(f"given('vocab_size', assume=shape('*{MEGATRON_EMBEDDING}')[0])"),
         "max_position_embeddings": scope.value("given('max_position_embeddings', 'seq_length', assume=4096)"),
         "pad_token_id": None,  # some families have a default that lies beyond a small vocabulary
     }
-    predicting = {match[1] for name in source.shapes if (match := re.match(r"mtp\.layers\.(\d+)\.", name))}
+    predicting = {match[1] for name in evidence.shapes if (match := re.match(r"mtp\.layers\.(\d+)\.", name))}
 
     def candidate(name: str) -> _Candidate:
         family, dialect = _declared(name)

@@ -9,10 +9,9 @@ from reshard.models.families.blocks import head_axes
 from reshard.models.families.dialect import dialect_of
 from reshard.models.families.family import QKV, Model
 from reshard.models.families.features import Settings
-from reshard.models.forms import Form, Padded, Rotary
+from reshard.models.forms import Form, Padded, Rotary, latent_rotary_pairs
 from reshard.models.naming import Naming, Pack, Prefixes
 
-EMBEDDING = "embedding.word_embeddings.weight"
 LANGUAGE_MODEL = "language_model."  # where the text model lies beside a vision tower
 
 _FUSED_NORM = "layer_norm_{kind}"  # Transformer Engine keeps a norm inside the linear layer that follows it
@@ -133,13 +132,9 @@ _LOCAL = (
 )
 
 
-def has_only_engine_layers(model: Model) -> bool:
-    """Megatron has no local layers for linear or sparse attention."""
-    return model.has("linear_o") or model.has("index_q")
-
-
 def names_depend_on_layers(model: Model) -> bool:
-    return (model.has("router") or model.has("kv_up")) and not has_only_engine_layers(model)
+    """On whether they are Transformer Engine's or Megatron's local ones, which lack linear and sparse attention."""
+    return (model.has("router") or model.has("kv_up")) and not (model.has("linear_o") or model.has("index_q"))
 
 
 def naming(model: Model, *, local: bool = False, stacked: bool = True) -> Naming:
@@ -188,9 +183,7 @@ def with_values(naming: Naming, model: Model, settings: Settings, *, hf: Setting
 
 def _rotary_forms(model: Model, settings: Settings, *, in_pairs: bool) -> Mapping[str, Form]:
     if model.has("kv_up"):  # Megatron always has pairs here, at the end of each head
-        rotary, widths = settings["qk_pos_emb_head_dim"], {"kv_down": model.axes["kv_rank_and_rotary"].units}
-        widths |= dict.fromkeys(("q", "q_up"), model.axes["heads"].width)
-        return {} if in_pairs else {role: Rotary(n, range(n - rotary, n)) for role, n in widths.items()}
+        return {} if in_pairs else latent_rotary_pairs(model)
     if settings["rotary_interleaved"] == in_pairs:
         return {}
     width = head_axes(model.config)[0].width

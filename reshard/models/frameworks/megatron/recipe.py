@@ -10,10 +10,11 @@ from reshard.models.families.dialect import dialect_of
 from reshard.models.families.family import Model
 from reshard.models.families.features import Settings
 from reshard.models.frameworks.megatron import hybrid, names
+from reshard.models.frameworks.megatron.evidence import Evidence
 from reshard.models.frameworks.megatron.identify import describe, identify
 from reshard.models.frameworks.megatron.settings import as_args, has_flag_for_activation, in_effect
-from reshard.models.frameworks.megatron.source import Source
 from reshard.models.frameworks.megatron.vocabulary import padded_rows, warn_of_trimmed_rows
+from reshard.models.names import EXTRA_STATE, MEGATRON_EMBEDDING
 from reshard.models.naming import Naming, stored_tensors
 from reshard.models.translation import translate
 from reshard.sharding.box import Shape
@@ -21,7 +22,7 @@ from reshard.transforms.moves import Move
 from reshard.transforms.recipes.run import Run
 from reshard.transforms.recipes.scope import Configs, Scope
 
-_NO_WEIGHTS = ("._extra_state", ".local_tokens_per_expert")  # FP8's scaling history, and one batch's counts
+_NO_WEIGHTS = (f".{EXTRA_STATE}", ".local_tokens_per_expert")  # FP8's scaling history, and one batch's counts
 _UNSTACKED = "hetereogenous_dist_checkpoint"  # as Megatron spells it
 _LOCAL_BY_DEFAULT = ("mixtral", "qwen2_moe", "qwen3_moe")  # as release 0.1.0 wrote them
 
@@ -29,38 +30,38 @@ _LOCAL_BY_DEFAULT = ("mixtral", "qwen2_moe", "qwen3_moe")  # as release 0.1.0 wr
 def recognises(checkpoint: Checkpoint, configs: Configs) -> bool:
     """Only Megatron has these names. If its model is no declared family, the recipe says why."""
     inner = [name.removeprefix(names.LANGUAGE_MODEL) for name in checkpoint.tensors]
-    return names.EMBEDDING in inner and any(name.startswith("decoder.layers.") for name in inner)
+    return MEGATRON_EMBEDDING in inner and any(name.startswith("decoder.layers.") for name in inner)
 
 
 def to_hf(run: Run) -> None:
     run.move([Move((name,), ()) for name in run.checkpoint.names if any(part in name for part in _NO_WEIGHTS)])
     if hybrid.is_hybrid(run):
         hybrid.join_layers(run)
-    source = Source.of(run)
-    model, settings = identify(source, strict=run.strict)
-    rows = source.rows or model.axes["vocab"].units
-    warn_of_trimmed_rows(source.options, model, rows)
+    evidence = Evidence.of(run)
+    model, settings = identify(evidence, strict=run.strict)
+    rows = evidence.rows or model.axes["vocab"].units
+    warn_of_trimmed_rows(evidence.options, model, rows)
     if not run.has(CONFIG):
         run.write(CONFIG, {**model.whole.values, "torch_dtype": run.scope.value("dtype('*embeddings.weight', '*')")})
     translate(run, model, _with_values(names.naming(model), model, settings, rows), model.hf)
 
 
 def from_hf(run: Run) -> None:
-    source, scope = Source.of(run), run.scope
-    model, settings = describe(source)
+    evidence, scope = Evidence.of(run), run.scope
+    model, settings = describe(evidence)
     if beyond := [*dialect_of(model).beyond_megatron(model), *_beyond_flags(model, settings)]:
         warn(f"Megatron's args have no place for {'; '.join(beyond)}. Set that up in the training job.")
 
     as_hybrid, layers = _wants_hybrid(scope, model, settings), _implementation(scope, model)
     alike = settings.get("moe_layer_freq", 1) == 1 and "linear_attention_freq" not in settings and not as_hybrid
     stacked = scope.value(f"given('stack_layers', default=not enabled('{_UNSTACKED}'))") and alike
-    rows = padded_rows(source.options, model)
+    rows = padded_rows(evidence.options, model)
     if not run.has("args"):
-        args = as_args(settings) | _sizes_beside_settings(model, source.shapes, rows) | {"transformer_impl": layers}
+        args = as_args(settings) | _sizes_beside_settings(model, evidence.shapes, rows) | {"transformer_impl": layers}
         args |= hybrid.hybrid_settings(model) if as_hybrid else {_UNSTACKED: True} if alike and not stacked else {}
         run.write("args", {key: value for key, value in args.items() if value is not None})
     # Older releases of transformers saved this table, which follows from the config.
-    run.move([Move((name,), ()) for name in source.shapes if name.endswith(".rotary_emb.inv_freq")])
+    run.move([Move((name,), ()) for name in evidence.shapes if name.endswith(".rotary_emb.inv_freq")])
     naming = names.naming(model, local=layers == "local", stacked=stacked)
     translate(run, model, model.hf, _with_values(naming, model, in_effect(settings), rows))
     if as_hybrid:

@@ -254,7 +254,7 @@ def in_effect(given: Settings) -> Settings:
         reset(_LATENT)
         yarn, settings["rope_type"] = settings["position_embedding_type"] == "yarn", None
         settings["num_query_groups"] = config.size("num_query_groups", default=heads)
-        settings["kv_channels"] = config.size("kv_channels", default=config.size("hidden_size") // heads)
+        settings["kv_channels"] = config.size("kv_channels", default=config.size("hidden_size") // heads or None)
         settings["softmax_scale"] = config.number("softmax_scale", default=settings["kv_channels"] ** -0.5)
         settings["add_qkv_bias"] |= settings["add_bias_linear"]
     if not yarn or config.number("rotary_scaling_factor", default=1) <= 1:

@@ -10,8 +10,8 @@ from typing import Any
 from reshard.checkpoint.checkpoint import CONFIG, RUN_CONFIG
 from reshard.models.families.config import Config
 from reshard.models.frameworks.megatron.hybrid import as_gpt_settings
-from reshard.models.frameworks.megatron.names import EMBEDDING
 from reshard.models.frameworks.megatron.settings import IGNORE, OPTIONS, Stated, Statement, is_setting
+from reshard.models.names import MEGATRON_EMBEDDING
 from reshard.models.translation import parameter_shapes
 from reshard.sharding.box import Shape
 from reshard.transforms.recipes.run import Run
@@ -62,7 +62,7 @@ _LAYER = re.compile(r"(?:language_model\.)?decoder\.layers\.(?:(\d{1,4})\.)?(.+)
 
 
 @dataclass(frozen=True)
-class Source:
+class Evidence:
     scope: Scope
     shapes: Mapping[str, Shape]
     optimizer: Collection[str]  # the names of the entries that follow those parameters
@@ -73,7 +73,7 @@ class Source:
     stated: Stated
 
     @staticmethod
-    def of(run: Run) -> Source:
+    def of(run: Run) -> Evidence:
         scope, configs = run.scope, run.scope.configs
         given = dict(configs.get("--config", {}))
         config = configs.get(CONFIG)
@@ -94,7 +94,7 @@ class Source:
         options = Config(own | settings)
         whole = config and {**config, **changes}
         shapes, optimizer = parameter_shapes(run.checkpoint), run.checkpoint.roles.followers
-        return Source(scope, shapes, optimizer, whole, changes, Config(own), options, stated)
+        return Evidence(scope, shapes, optimizer, whole, changes, Config(own), options, stated)
 
     def has(self, ending: str) -> bool:
         return any(name.endswith(ending) for name in self.shapes)
@@ -107,8 +107,8 @@ class Source:
     @property
     def rows(self) -> int | None:
         """Of the vocabulary, with its padding."""
-        shapes = (shape for name, shape in self.shapes.items() if name.endswith((EMBEDDING, "output_layer.weight")))
-        return next((shape[0] for shape in shapes if shape), None)
+        tables = MEGATRON_EMBEDDING, "output_layer.weight"
+        return next((shape[0] for name, shape in self.shapes.items() if shape and name.endswith(tables)), None)
 
     def state_what_tensors_show(self) -> None:
         """Some settings are not saved, and some lie in the layers' spec. The tensors know best."""
