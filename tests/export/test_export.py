@@ -482,6 +482,9 @@ def test_the_command_says_what_it_found_and_a_dry_run_writes_nothing(cli):
 
 
 def test_without_transformers_it_says_what_to_install():
+    save_file({"weight": torch.ones(2)}, "a.safetensors")
     script = "import sys; sys.modules['transformers'] = None; from reshard.cli.main import main; main()"
-    shown = subprocess.run([sys.executable, "-c", script, "export", "a", "b"], capture_output=True, text=True)
+    shown = subprocess.run(
+        [sys.executable, "-c", script, "export", "a.safetensors", "b"], capture_output=True, text=True
+    )
     assert (shown.returncode, "pip install '.[hf]'" in shown.stderr) == (2, True)

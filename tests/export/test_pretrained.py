@@ -1,8 +1,5 @@
 """The main job, on a real model: train a step under FSDP2, export by one command, and compare the logits."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -27,7 +24,8 @@ def train_a_step(base, step):
     before = logits_of(model, base)
     for module in (*model.transformer.h, model):
         fully_shard(module)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+    *others, last = model.parameters()  # momentum for all would double the checkpoint, and an export leaves it out
+    optimizer = torch.optim.SGD([{"params": others}, {"params": [last], "momentum": 0.9}], lr=1e-3)
     tokens = AutoTokenizer.from_pretrained(base)(TEXT, return_tensors="pt").input_ids
     model(input_ids=tokens, labels=tokens).loss.backward()
     optimizer.step()
@@ -36,11 +34,12 @@ def train_a_step(base, step):
 
 
 @pytest.mark.pretrained
-def test_distilgpt2_after_a_step(tmp_path):
+def test_distilgpt2_after_a_step(tmp_path, cli):
     base = snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "merges.txt", "model.safetensors"])
     step, out = tmp_path / "step", tmp_path / "out"
     (before, after), _ = run_ranks(2, train_a_step, base, step, timeout=600)
-    subprocess.run([sys.executable, "-m", "reshard", "export", step, out, "--base", base], check=True)
+    outcome = cli("export", step, out, "--base", base)
+    assert outcome.status == 0, outcome.err
 
     exported, info = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
     assert not any(info.values())

@@ -2,6 +2,8 @@
 
 import re
 from contextlib import suppress
+from copy import deepcopy
+from functools import cache
 
 import torch
 import transformers
@@ -79,6 +81,10 @@ def shrunk(settings, layers, gentle):
 
 
 def tiny_config(kind, **changes):
+    return _searched_config(kind, **changes) if changes else deepcopy(_unchanged_config(kind))
+
+
+def _searched_config(kind, **changes):
     default = kind.config_class(**REQUIRED.get(kind.config_class.model_type, {})).to_dict()
     for layers, gentle in ((2, False), (6, False), (1000, False), (2, True)):
         with suppress(Exception), torch.device("meta"):
@@ -89,6 +95,9 @@ def tiny_config(kind, **changes):
             if sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers())) < LIMIT:
                 return kind.config_class.from_dict(settings)
     return None
+
+
+_unchanged_config = cache(_searched_config)
 
 
 def randomised(model, seed):
