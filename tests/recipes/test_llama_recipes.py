@@ -118,6 +118,16 @@ def test_another_activation_is_refused(tmp_path):
         reshard.open(tmp_path, recipe="hf-to-meta")
 
 
+def test_a_rope_scaling_that_is_added_to_a_newer_config_reaches_params_json(tmp_path):
+    small("llama").save_pretrained(tmp_path / "hf")
+    config = json.loads((tmp_path / "hf/config.json").read_text())
+    scaling = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    (tmp_path / "hf/config.json").write_text(json.dumps(config | {"rope_scaling": scaling}))
+    reshard.convert(tmp_path / "hf", tmp_path / "meta", to="hf", recipe="hf-to-meta")
+    factor = transformers.AutoConfig.from_pretrained(tmp_path / "hf").rope_parameters["factor"]
+    assert json.loads((tmp_path / "meta/params.json").read_text())["rope_scaling_factor"] == factor
+
+
 def fused_as_torchtitan(weights):
     fused = dict(weights)
     fused["lm_head.weight"] = fused.pop("output.weight")

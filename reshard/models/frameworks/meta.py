@@ -82,7 +82,7 @@ def all_configs(configs: Configs) -> Config:
 
 
 def _rope_of(config: Config) -> Config:
-    return config.table("rope_scaling", "rope_parameters")
+    return config.table("rope_scaling" if config.get("rope_scaling") else "rope_parameters")  # as transformers chooses
 
 
 def rope_type(config: Config) -> str:
@@ -143,12 +143,8 @@ def write_config(run: Run, model: Model, *, scaled: bool = False) -> None:
     if rope_type(given) == "llama3" or (not rope and (scaled or given.on("use_scaled_rope"))):
         if "factor" not in rope:
             assumed("rope_scaling_factor", value=8)
-        rope = {
-            "rope_type": "llama3",
-            "factor": given.number("rope_scaling_factor", default=8.0),
-            **LLAMA3_ROPE,
-            **rope,
-        }
+        factor = given.number("rope_scaling_factor", default=8.0)
+        rope = {"rope_type": "llama3", "factor": factor, **LLAMA3_ROPE, **rope}
     positions = 131072 if rope.get("rope_type") == "llama3" else 8192 if theta > 10000 else 4096
     config = {
         "architectures": [model.family.architecture],
