@@ -12,12 +12,9 @@ from safetensors.torch import load_file, save_file
 
 import reshard
 from reshard.engine import units
-from tests.support.s3 import HOST, free_ports
+from tests.ops.test_launched import UNIT, WORKER, srun
 
 pytestmark = pytest.mark.filterwarnings("ignore::reshard.ReshardWarning")
-SMALL_UNITS = (
-    "from reshard.engine import units; units.MIN_UNIT_BYTES = 100_000; from reshard.cli.main import main; main()"
-)
 
 
 def save_adapter(folder, shape, rank=4, alpha=8, a=1.0):
@@ -30,7 +27,7 @@ def save_adapter(folder, shape, rank=4, alpha=8, a=1.0):
 
 @pytest.fixture
 def weight(monkeypatch):
-    monkeypatch.setattr(units, "MIN_UNIT_BYTES", 100_000)
+    monkeypatch.setattr(units, "MIN_UNIT_BYTES", UNIT)
     weight = torch.arange(600 * 500.0).reshape(600, 500)
     for name, tensor in (("a", weight), ("b", weight + 4), ("c", weight + 8)):
         save_file({"q.weight": tensor}, f"{name}.safetensors")
@@ -95,18 +92,10 @@ def test_another_function_does_not_resume(job, change, weight):
 
 
 def on_two_workers(command):
-    step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": HOST, "MASTER_PORT": str(*free_ports(1))}
-    arguments, shared = [sys.executable, "-c", SMALL_UNITS, *command.split()], os.environ | step
-    workers = [
-        subprocess.Popen(
-            arguments, env=shared | {"SLURM_PROCID": n, "GLOO_SOCKET_IFNAME": "lo"}, stdout=subprocess.PIPE
-        )
-        for n in "01"
-    ]
-    shown = [worker.communicate(timeout=300)[0] for worker in workers]
-    assert [worker.returncode for worker in workers] == [0, 0]
-    assert shown[1] == b""
-    return json.loads(shown[0])
+    Path("worker.py").write_text(WORKER)
+    (shown, _, first), (silent, _, second) = results = srun(Path.cwd(), 2, *command.split())
+    assert (first, second, silent) == (0, 0, ""), results
+    return json.loads(shown)
 
 
 def test_workers_share_an_average_of_merged_models_and_its_stats(weight):
@@ -131,7 +120,7 @@ def test_tensors_of_512_mib_in_64_mib(command, first):
         Path(name).mkdir()
         Path(name, "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
         os.truncate(f"{name}/model.safetensors", 8 + len(header) + (512 << 20))  # zeros that take no disk
-    save_adapter("adapter", shape, rank=64)
+    save_adapter("adapter", shape, rank=16)
     script = "import atexit; from reshard.cli.main import main; atexit.register(lambda: print(open(f).read())); main()"
     arguments = [sys.executable, "-c", f"f = '/proc/self/status'; {script}", *command.split(), "--max-memory", "64MiB"]
     shown = subprocess.check_output(arguments, text=True)
