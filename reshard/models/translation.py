@@ -19,7 +19,7 @@ from reshard.models.families.family import Model
 from reshard.models.families.weights import Weight
 from reshard.models.naming import Cell, Naming, Packing, Stored, stored_tensors
 from reshard.sharding.box import Shape
-from reshard.transforms.moves import Move
+from reshard.transforms.moves import WITHOUT_OPTIMIZER, Move
 from reshard.transforms.padding import unpadded
 from reshard.transforms.recipes import geometry
 from reshard.transforms.recipes.run import Run
@@ -194,7 +194,7 @@ def _with_offset(checkpoint: Checkpoint, parameter: str, offset: float) -> Check
             if state.kind not in _MASTERS:
                 raise ReshardError(
                     f"{parameter!r} changes by {offset:+}, and it is not known what that means for {name!r}. "
-                    "Leave the optimizer out with --exclude."
+                    f"{WITHOUT_OPTIMIZER}"
                 )
             names.append(name)
     return checkpoint.with_values({name: Elementwise(add, offset, checkpoint.tensors[name]) for name in names})

@@ -25,7 +25,7 @@ from reshard.models.names import MEGATRON_EMBEDDING
 from reshard.models.naming import stored_tensors
 from reshard.models.ties import LACKS_HEAD
 from reshard.text import brief, some
-from reshard.transforms.optimizer_forms import WITHOUT_OPTIMIZER
+from reshard.transforms.moves import WITHOUT_OPTIMIZER
 
 # With no config, a model is taken for the first of these that fits. Any other family needs one: the settings cannot
 # tell it from one of these, or lack some of its sizes.
