@@ -85,7 +85,10 @@ def cut_of(model: Model, stored: Stored, ranks: int) -> Cut | None:
     if (declared := stored.tp) is None:
         return None
     dim, axes = declared
-    return _cut(dim, tuple(_dealt(model, axis, ranks, stored.packing.groups > 1) for axis in axes), ranks)
+    dealt = tuple(_dealt(model, axis, ranks, stored.packing.groups > 1) for axis in axes)
+    if (cut := _cut(dim, dealt, ranks)) is None:
+        raise _indivisible(axes, ranks)
+    return cut
 
 
 def _dealt(model: Model, axis: Axis, ranks: int, interleaved: bool) -> Axis:
@@ -103,7 +106,9 @@ def _dealt(model: Model, axis: Axis, ranks: int, interleaved: bool) -> Axis:
 
 
 @lru_cache(maxsize=256)
-def _cut(dim: int, axes: tuple[Axis, ...], ranks: int) -> Cut:
+def _cut(dim: int, axes: tuple[Axis, ...], ranks: int) -> Cut | None:
+    """None if no placement gives each rank its share of each axis."""
+
     def share(axis: Axis, start: int, rank: int) -> range:
         first, is_repeated = rank * axis.units // ranks, axis.name == "kv_heads" and axis.units < ranks
         held = range(first, first + 1) if is_repeated else chunk(range(axis.units), ranks, rank)
@@ -115,7 +120,7 @@ def _cut(dim: int, axes: tuple[Axis, ...], ranks: int) -> Cut:
     for cut in (Shard(dim), Fused(dim, lengths, gcd(*(axis.width for axis in axes)))):
         if all(cut.runs(starts[-1], ranks, rank) == runs for rank, runs in enumerate(shares)):
             return cut
-    raise _indivisible(axes, ranks)
+    return None
 
 
 def _indivisible(axes: Iterable[Axis], ranks: int) -> Indivisible:

@@ -30,6 +30,12 @@ def test_heads_that_do_not_divide_keep_the_attention_whole(tmp_path):
         assert cut_modules(tmp_path / "hf", "tp=3") == VOCABULARY | MLP
 
 
+def test_a_refusal_counts_the_heads_as_the_config_does(tmp_path):
+    save_tiny("llama", tmp_path / "hf", num_attention_heads=9, num_key_value_heads=3, hidden_size=36)
+    with pytest.raises(reshard.ReshardError, match=r"tp=2 does not divide heads = 9 and kv_heads = 3.*takes tp=1"):
+        reshard.convert(tmp_path / "hf", tmp_path / "vllm", to="vllm", mesh="tp=2")
+
+
 def test_an_unknown_tensor_keeps_its_block_whole_unless_it_has_a_rule(tmp_path):
     model = save_tiny("llama", tmp_path / "tiny", num_hidden_layers=1)
     tensors = model.state_dict() | {"model.layers.0.self_attn.head_scales": torch.ones(4)}
