@@ -11,18 +11,10 @@ from pathlib import Path
 
 from reshard.engine.lookup import look_up
 from reshard.errors import ChangedError, DamagedError, InvalidError, ReshardError, warn
-from reshard.formats.detect import (
-    NUMBER,
-    Found,
-    checkpoints_in,
-    later_strays,
-    pointed_at,
-    series_of,
-    step_of,
-    warn_of_mixed_series,
-)
+from reshard.formats.detect import Found, checkpoints_in, later_strays
 from reshard.formats.last_files import TRAINER_FILES, LastFile
 from reshard.formats.pytorch.saved.entries import OneRankError
+from reshard.formats.run_folders import NUMBER, pointed_at, series_of, step_of, warn_of_mixed_series
 from reshard.formats.unsupported import UnsupportedError
 from reshard.storage.folder import Folder
 from reshard.storage.local import LocalFolder

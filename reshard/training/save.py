@@ -7,12 +7,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import torch.distributed as dist
 
 from reshard.distributed.team import Team
-from reshard.endpoints.reading import ReadOptions
+from reshard.endpoints.reading import ReadOptions, check_reading
 from reshard.errors import ReshardError, warn
 from reshard.pause import without_gc
 from reshard.storage.places import PathLike, anchored
@@ -84,7 +84,9 @@ def _prepare(
         opened = State(state)
         contents = contents_of(opened, team.rank, team)
         writing = {key: options.pop(key, None) for key in ("packed", "max_shard_size", "assets_from")}
-        output = Output.of(path, options.pop("to", None), ReadOptions(**options), **writing)  # type: ignore[typeddict-item]
+        to, reading = options.pop("to", None), cast(ReadOptions, options)
+        check_reading(reading, SaveOptions.__annotations__)
+        output = Output.of(path, to, reading, **writing)
         output.note_models(opened)
         if keep_last is not None:
             check_keep(keep_last)

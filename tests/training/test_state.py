@@ -381,6 +381,7 @@ def test_a_save_casts_floats_only(tmp_path):
         ({"a.b": 1, "a": {"b": 2}}, {}, "both called 'a.b'"),
         ({"rng": (PerRank(1),)}, {}, "no name of its own"),
         ({}, {"dtpye": "bf16"}, "Did you mean 'dtype'"),
+        ({}, {"overwirte": True}, "Did you mean 'overwrite'"),
         ({}, {"to": "hf", "packed": True}, "does not apply to hf"),
         ({}, {"keep_last": 2}, "names none"),
         ({}, {"from_format": "dcp"}, "from_format is an option for reading files"),

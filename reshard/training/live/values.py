@@ -10,15 +10,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from reshard.checkpoint.objects import Opaque, RankValues, TensorValue, TorchValue, is_plain_array, map_values
+from reshard.checkpoint.objects import (
+    PLAIN_SCALARS,
+    Opaque,
+    RankValues,
+    TensorValue,
+    TorchValue,
+    is_plain_array,
+    map_values,
+)
 from reshard.errors import InvalidError, ReshardError, warn
 from reshard.interop.torch_values import torch_value
 from reshard.sharding.metadata import LocalShard
 from reshard.training.live.memory import check_memory, copy_of
 from reshard.training.live.tensors import ORDINARY
 from reshard.training.per_rank import PerRank
-
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, bytearray)
 
 
 class _UnknownClassError(Exception):
@@ -31,7 +37,7 @@ def is_value(tensor: Any) -> bool:
 
 
 def _stored_item(name: str, item: Any) -> object:
-    if type(item) in _PLAIN:
+    if type(item) in PLAIN_SCALARS:
         return item
     if is_value(item):
         raise _UnknownClassError("quantized tensor" if item.is_quantized else "sparse tensor")

@@ -23,9 +23,9 @@ from reshard.engine.plan import Plan, Sharing
 from reshard.engine.run import run
 from reshard.errors import ReshardError
 from reshard.sharding.box import Box
-from reshard.storage.folder import Target
 from reshard.storage.places import PathLike, anchored, local_path
 from reshard.storage.staging import LocalTarget
+from reshard.storage.target import Target
 from reshard.storage.threads import share
 from reshard.text import some
 from reshard.training.live.composites import check_covered
