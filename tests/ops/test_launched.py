@@ -1,9 +1,6 @@
 """One conversion shared among the workers of torchrun or srun."""
 
 import json
-import os
-import runpy
-import sys
 
 import pytest
 import torch
@@ -11,13 +8,13 @@ import torch
 import reshard
 from reshard.distributed.launched import launch_of
 from reshard.engine import units
-from tests.support.ranks import exit_codes, forked
+from tests.support.ranks import run_pythons
 from tests.support.s3 import HOST, free_ports
 from tests.support.tensors import assert_same_tensors
 
 TENSORS = {f"{i}.o_proj.weight": torch.arange(i, i + 300 * 500.0).reshape(300, 500) for i in range(4)}
 UNIT = 100_000
-ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 # The command line with small units. Each worker logs what it finishes, and some may be marked to stop.
 WORKER = f"""
@@ -51,44 +48,18 @@ def folder(tmp_path):
     return tmp_path
 
 
-def python(folder, number, arguments, environment, fresh):
-    """Runs a script, or a module after ``-m``. Only a ``fresh`` interpreter does its own imports, and its own exit."""
-    os.chdir(folder)
-    os.environ.clear()
-    os.environ.update(environment)
-    for descriptor in (1, 2):
-        os.dup2(os.open(f"said-{number}-{descriptor}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
-    if fresh:
-        os.execv(sys.executable, [sys.executable, *arguments])
-    run, sys.argv = (runpy.run_module, arguments[1:]) if arguments[0] == "-m" else (runpy.run_path, arguments)
-    run(sys.argv[0], run_name="__main__")
-
-
-def run_all(folder, commands, *, frozen=None, fresh=False):
-    """The output, errors and exit status of each, but for the ``frozen`` one."""
-    calls = [(python, folder, n, command, ENVIRONMENT | more, fresh) for n, (command, more) in enumerate(commands)]
-    kept = [n for n in range(len(calls)) if n != frozen]
-    with forked(calls) as processes:
-        codes = exit_codes([processes[n] for n in kept], 300)
-        if None in codes:  # so that torchrun takes its workers along
-            for process in processes:
-                process.terminate()
-            exit_codes([processes[n] for n in kept], 60)
-    said = [[(folder / f"said-{n}-{descriptor}").read_text() for descriptor in (1, 2)] for n in kept]
-    return [(*texts, code) for texts, code in zip(said, codes, strict=True)]
-
-
 def two_nodes(folder, *arguments, restarts=0):
     [port] = free_ports(1)
     torchrun = ["-m", "torch.distributed.run", "--nnodes=2", f"--max-restarts={restarts}"]
     torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint={HOST}:{port}", f"--local-addr={HOST}"]
-    return run_all(folder, [([*torchrun, f"--rdzv-conf=is_host={node == 0}", *arguments], {}) for node in range(2)])
+    commands = [([*torchrun, f"--rdzv-conf=is_host={node == 0}", *arguments], ENVIRONMENT) for node in range(2)]
+    return run_pythons(folder, commands)
 
 
 def srun(folder, tasks, *arguments, **options):
     step = {"SLURM_STEP_NUM_TASKS": str(tasks), "SLURM_STEP_NODELIST": HOST, "MASTER_PORT": str(*free_ports(1))}
-    commands = [(["worker.py", *arguments], step | {"SLURM_PROCID": str(n)}) for n in range(tasks)]
-    return run_all(folder, commands, **options)
+    commands = [(["worker.py", *arguments], ENVIRONMENT | step | {"SLURM_PROCID": str(n)}) for n in range(tasks)]
+    return run_pythons(folder, commands, **options)
 
 
 def units_done(folder):

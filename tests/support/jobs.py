@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from tests.support.ranks import run_ranks
 from tests.support.tensors import raw
@@ -57,7 +57,7 @@ def weights(name, shape, version=1, dtype=torch.float32):
 
 def cut(tensor, mesh, placements):
     """By torch, with no communication."""
-    return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+    return DTensor.from_local(tensor.contiguous(), mesh, [Replicate()] * mesh.ndim).redistribute(mesh, placements)
 
 
 def local(tensor):

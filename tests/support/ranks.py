@@ -6,7 +6,9 @@ import gc
 import multiprocessing
 import os
 import pickle
+import runpy
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -103,6 +105,40 @@ def run_ranks(world_size, function, *arguments, timeout=240, lost=None):
         notes = [path.read_text() for kind in ("error", "stack") for path in sorted(folder.glob(f"{kind}-*"))]
         assert codes == [0] * len(kept), "\n".join([f"exit codes {codes}", *filter(None, notes)])
         return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in kept]
+
+
+def _python(folder, output, arguments, environment, fresh):
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    for descriptor in (1, 2):
+        os.dup2(os.open(f"{output}-{descriptor}", os.O_WRONLY | os.O_CREAT), descriptor)
+    if fresh:
+        os.execv(sys.executable, [sys.executable, *arguments])
+    run, sys.argv = (runpy.run_module, arguments[1:]) if arguments[0] == "-m" else (runpy.run_path, arguments)
+    run(sys.argv[0], run_name="__main__")
+
+
+def run_pythons(folder, commands, *, frozen=None, fresh=False):
+    """Each command is Python's arguments, a script or ``-m`` and a module, with additions to the environment.
+
+    All run at once in ``folder``. Only ``fresh`` interpreters do their own imports, and their own clearing up at exit.
+    Returns the output, errors and exit status of each, but for the ``frozen`` one's.
+    """
+    kept = [n for n in range(len(commands)) if n != frozen]
+    with tempfile.TemporaryDirectory() as outputs:
+        calls = [
+            (_python, folder, f"{outputs}/{n}", list(map(str, arguments)), os.environ | more, fresh)
+            for n, (arguments, more) in enumerate(commands)
+        ]
+        with forked(calls) as processes:
+            codes = exit_codes([processes[n] for n in kept], 300)
+            if None in codes:  # so that a launcher takes its workers along
+                for process in processes:
+                    process.terminate()
+                exit_codes([processes[n] for n in kept], 60)
+        texts = [[Path(f"{outputs}/{n}-{descriptor}").read_text() for descriptor in (1, 2)] for n in kept]
+    return [(*said, code) for said, code in zip(texts, codes, strict=True)]
 
 
 def side_by_side(tmp_path_factory, function, cases):

@@ -4,11 +4,11 @@ import os
 import shutil
 import warnings
 
+import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import zarr
 from safetensors.torch import save_file
-from torch.distributed.checkpoint._extension import ZStandard
 
 import reshard
 from reshard.formats.native import write
@@ -74,7 +74,12 @@ def _one_file(save, name):
 
 
 def _dcp(**options):
-    return lambda state, path: dcp.save(state, storage_writer=dcp.FileSystemWriter(path, **options), no_dist=True)
+    return lambda state, path: dcp.save(state, storage_writer=dcp.FileSystemWriter(path, **options))
+
+
+def _zstd_dcp(state, path):
+    extensions = pytest.importorskip("torch.distributed.checkpoint._extension", reason="this torch's DCP has no zstd")
+    _dcp(_extensions=[extensions.ZStandard()])(state, path)
 
 
 MAKERS = {
@@ -82,7 +87,7 @@ MAKERS = {
     "torch": _one_file(torch.save, "weights.pt"),
     "hf": _converted(to="hf", max_shard_size=70_000),
     "dcp": _dcp(single_file_per_rank=False),
-    "zstd-dcp": _dcp(_extensions=[ZStandard()]),
+    "zstd-dcp": _zstd_dcp,
     "ranks": _converted(to="ranks", mesh="dp=2"),
     "zarr": _converted(to="zarr", mesh="dp=2"),
     "chunked-packs": _chunked_packs,

@@ -8,14 +8,17 @@ import torch.distributed as dist
 from torch import nn, optim
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import lr_scheduler as rates
 from torch.optim import swa_utils
 
+from tests.support.jobs import cut
+
 VOCAB, WIDTH, LAYERS, SAVED_STEPS = 7, 4, 3, 3
 PARALLEL = ("plain", "ddp", "pipeline", "fsdp2", "tp")
+MUON = getattr(optim, "Muon", None)  # since torch 2.9
 OPTIMIZERS = {
     optim.Adadelta: {},
     optim.Adafactor: {},
@@ -25,7 +28,7 @@ OPTIMIZERS = {
     optim.AdamW: {},
     optim.ASGD: {"t0": 1},
     optim.LBFGS: {"max_iter": 2, "history_size": 3},
-    optim.Muon: {"ns_steps": 1},
+    MUON: {"ns_steps": 1},
     optim.NAdam: {},
     optim.RAdam: {},
     optim.RMSprop: {"momentum": 0.5, "centered": True},
@@ -33,6 +36,7 @@ OPTIMIZERS = {
     optim.SGD: {"momentum": 0.9},
     optim.SparseAdam: {},
 }
+OPTIMIZERS.pop(None, None)
 
 
 def _each_rate(optimizer, factor):
@@ -89,7 +93,7 @@ def recipe(seed):
         features -= {"amp", "mixed", "by layer", "lazy"}
     if kind is optim.SparseAdam or "pipeline" in (saved_as, resumed_as):
         features -= {"tied"}
-    if kind in (optim.Adagrad, optim.Muon):  # which look at shapes when they are made
+    if kind in (optim.Adagrad, MUON):  # which look at shapes when they are made
         features -= {"lazy"}
     if {saved_as, resumed_as} & {"fsdp2", "tp"} or "mixed" in features:  # torch's scaler on the CPU takes neither
         features -= {"amp"}
@@ -215,7 +219,7 @@ class Job:
         kind, features, groups = self.recipe.optimizer, self.recipe.features, {}
         for name, parameter in self.parameters.items():
             is_matrix = name.endswith("weight")
-            if {optim.Muon: is_matrix, optim.SparseAdam: name == "embed.weight"}.get(kind, True):
+            if {MUON: is_matrix, optim.SparseAdam: name == "embed.weight"}.get(kind, True):
                 layer = int(name.split(".")[1]) if name.startswith("layers") else LAYERS
                 label = 0 if kind is optim.LBFGS else layer if "by layer" in features else int(is_matrix)
                 own = torch.tensor(rate / (label + 1)) if "tensor rate" in features else rate / (label + 1)
@@ -297,4 +301,4 @@ def _halfway(average, parameter, _):
 def _like(value, own):
     if not isinstance(own, DTensor) or not isinstance(value, torch.Tensor) or not value.ndim:
         return value
-    return distribute_tensor(value, own.device_mesh, own.placements, src_data_rank=None)
+    return cut(value, own.device_mesh, own.placements)

@@ -1,7 +1,5 @@
 """Jobs whose ranks hold different things: their own random state, DDP's buffers, pipeline stages."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import reshard
 from reshard import PerRank
-from tests.support.ranks import run_ranks
+from tests.support.ranks import run_pythons, run_ranks
 from tests.support.tensors import assert_same_tensors
 from tests.support.training import error_of, whole
 
@@ -152,9 +150,9 @@ def test_stages_that_use_the_same_names_are_refused(jobs):
     assert all("Pipeline stages and experts need names of their own" in found["same names"] for found in jobs[2])
 
 
-def test_the_example_resumes_on_another_world_size():
+def test_the_example_resumes_on_another_world_size(tmp_path):
     script = Path(__file__).parents[2] / "scripts" / "resume_example.py"
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stderr
-    assert "3 ranks resume from step 3" in done.stdout
-    assert "The weights equal those of an uninterrupted run" in done.stdout
+    [(out, errors, status)] = run_pythons(tmp_path, [([script], {})])
+    assert status == 0, errors
+    assert "3 ranks resume from step 3" in out
+    assert "The weights equal those of an uninterrupted run" in out

@@ -114,11 +114,11 @@ def test_the_plug_ins(runs):
     writer, reader = reshard.StorageWriter("out"), reshard.StorageReader("ckpt/step_1", recipe="recipe.toml")
     os.chdir(b)
     state = {"of_a": tensors_of(0)["a"]}
-    dcp.load(state, storage_reader=reader, no_dist=True)
-    dcp.save(state, storage_writer=writer, no_dist=True)
+    dcp.load(state, storage_reader=reader)
+    dcp.save(state, storage_writer=writer)
     assert values_in(reshard.open(a / "out").values()) == {1}
     assert writer.checkpoint_id == "out"
-    dcp.save(state, checkpoint_id="out", storage_writer=writer, no_dist=True)  # given anew, so it means this folder
+    dcp.save(state, checkpoint_id="out", storage_writer=writer)  # given anew, so it means this folder
     assert (b / "out/zarr.json").exists()
 
 
@@ -126,7 +126,7 @@ def test_torchs_async_save_repeats_the_path_from_its_thread(runs):
     a, b = runs
     writer = reshard.StorageWriter("out")
     os.chdir(b)
-    dcp.async_save({"w": torch.ones(2)}, checkpoint_id="out", storage_writer=writer, no_dist=True).result()
+    dcp.async_save({"w": torch.ones(2)}, checkpoint_id="out", storage_writer=writer).result()
     assert ((a / "out").exists(), (b / "out").exists()) == (True, False)
 
 
@@ -137,7 +137,7 @@ def test_messages_and_reports_keep_the_spelling(runs):
     with pytest.raises(ReshardError, match=r"^lost does not exist"):
         reshard.save(tensors_of(0), "out", to="hf", assets_from="lost")
     with pytest.raises(dcp.CheckpointException, match=r": lost does not exist"):
-        dcp.load(tensors_of(0), storage_reader=reshard.StorageReader("lost"), no_dist=True)
+        dcp.load(tensors_of(0), storage_reader=reshard.StorageReader("lost"))
     opened = reshard.open("ckpt/step_1")
     time.sleep(0.02)  # older kernels take file times from a coarse clock
     os.truncate("ckpt/step_1/a/c.0.0", 5)

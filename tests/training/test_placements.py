@@ -8,11 +8,12 @@ from torch import nn
 from torch.distributed._shard import sharded_tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import reshard
 from reshard.storage.staging import LocalWriter
+from tests.support.jobs import cut
 from tests.support.ranks import run_ranks
 from tests.support.tensors import assert_same_tensors
 from tests.support.training import error_of
@@ -48,8 +49,8 @@ def local_shard(tensor, offsets, lengths):
 def zoo(mesh, others, scale):
     rank, values = dist.get_rank(), {name: tensor * scale for name, tensor in EXPECTED.items()}
 
-    def cut(name, on, *placements):
-        return distribute_tensor(values[name], on, placements, src_data_rank=None)
+    def by_torch(name, on, *placements):
+        return cut(values[name], on, placements)
 
     def by_hand(name, local, on, *placements):
         return DTensor.from_local(local, on, placements, shape=values[name].shape, stride=(6, 1))
@@ -59,15 +60,15 @@ def zoo(mesh, others, scale):
     torch_shard = sharded_tensor.Shard.from_tensor_and_offsets(own.tensor, list(MOSAIC[rank][0]), rank)
     runs = values["runs"][[2 * dp, 2 * dp + 1, 4 + 2 * dp, 5 + 2 * dp]]
     return {
-        "rows": cut("rows", others["all"], Shard(0)),
-        "both": cut("both", mesh, Shard(0), Shard(1)),
-        "nested": cut("nested", mesh, Shard(0), Shard(0)),
+        "rows": by_torch("rows", others["all"], Shard(0)),
+        "both": by_torch("both", mesh, Shard(0), Shard(1)),
+        "nested": by_torch("nested", mesh, Shard(0), Shard(0)),
         "runs": by_hand("runs", runs, mesh, _StridedShard(0, split_factor=2), Replicate()),
-        "submesh": cut("submesh", mesh["tp"], Shard(0)),
-        "some ranks": cut("some ranks", others["odd"], Shard(1)),
-        "reordered": cut("reordered", others["backwards"], Shard(0)),
+        "submesh": by_torch("submesh", mesh["tp"], Shard(0)),
+        "some ranks": by_torch("some ranks", others["odd"], Shard(1)),
+        "reordered": by_torch("reordered", others["backwards"], Shard(0)),
         "transposed": by_hand("transposed", values["transposed"].chunk(2)[tp].T.contiguous().T, mesh["tp"], Shard(0)),
-        "empty": cut("empty", others["all"], Shard(1)),
+        "empty": by_torch("empty", others["all"], Shard(1)),
         "sharded tensor": sharded_tensor.init_from_local_shards([torch_shard], 6, 6),
         "local shard": local_shard(values["local shard"], ((0, 1, 3, 6)[rank], 0), (rank + 1, 6)),
         "local shards": [local_shard(values["local shards"], (0, c), (3, 1)) for c in range(rank, 6, 4)],
@@ -124,13 +125,13 @@ def on_four_ranks(folder):
     found["into partial"] = error_of(reshard.load, partial, folder / "partial")
 
     copies = {f"w{i}": torch.full((1000,), float(i)) for i in range(8)}
-    copies |= {f"h{i}": distribute_tensor(copies[f"w{i}"], mesh, [Replicate(), Shard(0)]) for i in range(8)}
+    copies |= {f"h{i}": cut(copies[f"w{i}"], mesh, [Replicate(), Shard(0)]) for i in range(8)}
     found["written"] = written_by(lambda: reshard.save(copies, folder / "copies"))
     found["read"] = [reshard.load(copies, folder / "copies", share_reads=on).bytes_read for on in (False, True)]
 
     large = torch.arange(2048.0 * 1024).reshape(2048, 1024)
     dcp.save({"w": large}, checkpoint_id=folder / "one entry")
-    rows = distribute_tensor(torch.zeros_like(large), others["all"], [Shard(0)], src_data_rank=None)
+    rows = cut(torch.zeros_like(large), others["all"], [Shard(0)])
     found["read of one entry"] = reshard.load({"w": rows}, folder / "one entry").bytes_read
     assert torch.equal(rows.to_local(), large.chunk(4)[rank])
 
@@ -236,7 +237,7 @@ def uneven_fsdp_over_tp(folder):
         model = nn.ParameterDict()
         for rows in (7, 12, 13):
             weight = torch.arange(rows * 2.0).reshape(rows, 2) * scale
-            model[f"w{rows}"] = nn.Parameter(distribute_tensor(weight, mesh["tp"], [Shard(0)], src_data_rank=None))
+            model[f"w{rows}"] = nn.Parameter(cut(weight, mesh["tp"], [Shard(0)]))
         holder = nn.Sequential(model)
         fully_shard(holder, mesh=mesh["dp"])
         return holder

@@ -16,6 +16,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 import reshard
+from tests.support.jobs import cut
 from tests.support.ranks import run_ranks
 from tests.support.resuming import FORMATS, exactly, said, seeded, step
 from tests.support.training import error_of, whole
@@ -146,7 +147,8 @@ class Gathering(SharedOut):
             update = parameter.grad.full_tensor()
             if (owner := number % dist.get_world_size()) == dist.get_rank():
                 update = self.state[parameter].setdefault("momentum_buffer", torch.zeros(4, 4)).lerp_(update, 0.1)
-            parameter -= distribute_tensor(update, parameter.device_mesh, parameter.placements, src_data_rank=owner)
+            dist.broadcast(update := update.clone(), owner)
+            parameter -= cut(update, parameter.device_mesh, parameter.placements)
 
 
 @situation

@@ -164,7 +164,7 @@ def be_slow(folder):
 
     def trickle(fd, data, offset):
         time.sleep(TIMEOUT / 4)
-        return pwrite(fd, memoryview(data).cast("B")[:5000], offset)
+        return pwrite(fd, memoryview(data).cast("B")[:8000], offset)
 
     def sync_at_length(fd):
         with suppress(IndexError):

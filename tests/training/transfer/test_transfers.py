@@ -4,9 +4,8 @@ import gc
 import pickle
 import random
 import socket
-import subprocess
-import sys
 import weakref
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -19,6 +18,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 import reshard
 from reshard.distributed.exchange import Exchange
 from tests.support.jobs import Ranks, assert_holds, cut, fill, in_threads, local, run_jobs, weights
+from tests.support.ranks import run_pythons
 from tests.support.tensors import assert_same_tensors
 from tests.support.training import Job
 
@@ -35,6 +35,7 @@ def zoo():
     return tensors | {"large": ((1301, 2053), torch.float32), "long": ((1, 2_200_001), torch.float32)}
 
 
+@cache
 def zoo_values(version):
     return {name: weights(name, shape, version, dtype) for name, (shape, dtype) in zoo().items()}
 
@@ -345,11 +346,11 @@ def test_over_a_tcp_store_into_inference_tensors_with_every_bit_pattern():
     assert_same_tensors(state, {"w": patterns})
 
 
-def test_the_example_updates_a_generating_model():
+def test_the_example_updates_a_generating_model(tmp_path):
     script = Path(__file__).parents[3] / "scripts" / "transfer_example.py"
-    shown = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
-    assert shown.returncode == 0, shown.stderr
-    assert shown.stdout.count("the trainer's logits") == 4
+    [(out, errors, status)] = run_pythons(tmp_path, [([script], {})])
+    assert status == 0, errors
+    assert out.count("the trainer's logits") == 4
 
 
 def between_gpus(store, sends):
