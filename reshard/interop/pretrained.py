@@ -131,7 +131,7 @@ class Pretrained:
         path, _, last = name.rpartition(".")
         module = copy(self._model.get_submodule(path))
         module._parameters, module._buffers = dict(module._parameters), dict(module._buffers)
-        blank = torch.full(self.shapes[name], torch.nan, device="cpu")
+        blank = torch.full(getattr(module, last).shape, torch.nan, device="cpu")
         setattr(module, last, torch.nn.Parameter(blank, False) if last in module._parameters else blank)
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             self._model._init_weights(module)
