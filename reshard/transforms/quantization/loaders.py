@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 
 from reshard.checkpoint.tensor import Tensor
+from reshard.sharding.box import ceil_div
 from reshard.text import some
 from reshard.transforms.quantization.experts import LLAMA4, ONLY_STACKED
 from reshard.transforms.quantization.projections import experts_of, fused_as
@@ -39,10 +40,10 @@ def limits_of_loaders(
             f"{_TRANSFORMERS} cannot load {quantizer.name} beside experts that stay plain, though vLLM can. For "
             "transformers, use fp8-channel."
         )
-    if quantizer is FP8_BLOCK and (misread := [name for name, tensor in quantized.items() if _is_misread(tensor)]):
+    if quantizer is FP8_BLOCK and (fault := _fault_without_a_gpu(quantized)):
         yield (
-            f"Without a GPU that has FP8, {_TRANSFORMERS} misreads the scales of stacks and of partial blocks: "
-            f"{some(misread, 1)}. To run it there, use fp8-channel, or --dequantize it first."
+            f"Without a GPU that has FP8, {_TRANSFORMERS} {fault}. To run it there, use --quantize fp8-channel "
+            "instead, or --dequantize it first."
         )
 
 
@@ -50,7 +51,16 @@ def _served_as(name: str) -> str:
     return experts_of(name) or fused_as(name)
 
 
-def _is_misread(weight: Tensor) -> bool:
-    """It takes a block to be the weight's size divided by the number of scales."""
-    sizes = zip(weight.shape, BLOCK, strict=False)
-    return len(weight.shape) > 2 or any(length > size and length % size for length, size in sizes)
+def _fault_without_a_gpu(quantized: Mapping[str, Tensor]) -> str | None:
+    """It then takes a block to be the weight's size divided by the number of scales, and fails if that has a rest."""
+    wrong = None
+    for name, weight in quantized.items():
+        for length, size in zip(weight.shape[-2:], BLOCK, strict=True):
+            if length > size and length % size:
+                cause = f"{name!r} is {list(weight.shape)}, and {length} is not a multiple of {size}"
+                if length % ceil_div(length, size):
+                    return f"cannot load this model: {cause}"
+                wrong = wrong or f"gives wrong results for this model: {cause}"
+        if len(weight.shape) > 2:
+            wrong = wrong or f"misreads the scales of stacks of experts, such as {name!r}"
+    return wrong

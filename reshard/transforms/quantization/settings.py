@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.documents import parse_document
@@ -22,9 +22,14 @@ def section(settings: Settings, key: str) -> Settings:
     return part if isinstance(part := settings.get(key), Mapping) else {}
 
 
+def is_length(value: object) -> TypeGuard[int]:
+    """Whether a config's value can be the length of a block."""
+    return type(value) is int and 0 < value < 1 << 31
+
+
 def stated_blocks(*values: object) -> list[Shape]:
     """The one block that these values of a config make, or none if they are not two lengths."""
-    lengths = tuple(value for value in values if type(value) is int and value > 0)
+    lengths = tuple(filter(is_length, values))
     return [lengths] if len(lengths) == len(values) == 2 else []
 
 

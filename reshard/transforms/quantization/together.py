@@ -155,7 +155,9 @@ def _stored_form(name: str, tensor: Tensor) -> dict[str, Tensor]:
         if is_whole:
             made[renamed] = part.tensor
         elif role == "shape":
-            made[renamed] = in_memory(np.array(tensor.shape, part.tensor.dtype.numpy))
+            made[renamed] = in_memory(
+                np.array(tensor.shape, np.int32 if part.tensor.dtype.name == "int32" else np.int64)
+            )
         else:
             made[renamed] = _rearranged(role, patches, tensor.shape)
     return made

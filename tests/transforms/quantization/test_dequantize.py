@@ -195,6 +195,7 @@ def test_a_plain_model_passes_with_a_warning(tmp_path):
         ("ct-nvfp4", {"weight_global_scale": torch.ones(3)}, {}, "not one value for each matrix"),
         ("ct-w4-asymmetric", {"weight_zero_point": None}, {}, "not symmetric"),
         ("ct-w8-channel", {"weight_shape": torch.tensor([256, 9])}, {}, "do not tell how many codes"),
+        ("ct-w8-channel", {"weight_shape": torch.full([2], torch.nan)}, {}, "do not tell how many codes"),
         ("ct-w4", {}, {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}, "transform_config"),
         ("ct-w4", {}, {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
         ("gptq-4", {}, {"checkpoint_format": "marlin"}, r"packed for a kernel \(marlin\)"),
@@ -212,6 +213,18 @@ def test_what_is_not_understood_is_refused(scheme, tensors, settings, message, t
     with pytest.raises(ReshardError, match=message):
         reshard.convert(source, tmp_path / "out", to="hf", dequantize=True)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("make", "absurd"),
+    [
+        (lambda: gptq(32, 64, group=-1), {"group_size": 10**30}),
+        (lambda: fp8_block(128, 256), {"weight_block_size": [10**30, 128]}),
+    ],
+)
+def test_an_absurd_block_size_leaves_it_to_the_shapes(make, absurd, tmp_path):
+    (layer := make()).settings.update(absurd)
+    assert_within_a_step(plain_of(save_layers(tmp_path / "in", {MODULE: layer})), layer.plain)
 
 
 def test_gptq_without_a_config_is_refused(tmp_path):

@@ -70,6 +70,21 @@ def test_ragged_fp8_blocks(quantized, shape, memory):
     assert_same_tensors(quantized({WEIGHT: weight}, "fp8-block", max_memory=memory), expected)
 
 
+def test_what_transformers_makes_of_ragged_blocks_is_named(quantized):
+    """Once it fails because transformers is right, the warnings can go."""
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    def as_transformers_reads(weight, message):
+        with pytest.warns(ReshardWarning, match=f"{message}.*{len(weight)} is not a multiple of 128.*fp8-channel"):
+            found = quantized({WEIGHT: weight}, "fp8-block", {"model_type": "llama"})
+        return Fp8Dequantize(None)._dequantize_one(found[WEIGHT], found[f"{WEIGHT}_scale_inv"], torch.float32)
+
+    with pytest.raises(ValueError, match="not divisible by scale grid"):
+        as_transformers_reads(weights(576, 128), "cannot load this model")
+    weight = torch.cat([torch.ones(128, 128), torch.full((64, 128), 2.0)])
+    assert not torch.allclose(as_transformers_reads(weight, "gives wrong results"), weight, rtol=0.1)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("scheme", PRESETS)
 def test_codes_and_scales_are_those_of_compressed_tensors(quantized, scheme, dtype):

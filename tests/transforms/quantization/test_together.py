@@ -99,6 +99,12 @@ def test_a_recipe_splits_and_joins_codes_and_scales(kind, tmp_path):
     assert_same_tensors(stored(tmp_path / "joined"), stored(source))
 
 
+def test_a_new_record_of_the_shape_has_room_for_it(tmp_path):
+    (layer := LAYERS["ct-w4"](256, 256)).tensors["weight_shape"] = torch.zeros(2, dtype=torch.int8)
+    opened = reshard.open(save_layers(tmp_path / "in", {"a.gate_up_proj": layer}, SIZES), recipe="fused-to-hf")
+    assert opened["a.up_proj.weight_shape"][...].tolist() == [128, 256]
+
+
 def test_a_recipe_stacks_and_unstacks_experts(tmp_path):
     shapes = {"gate_proj": (256, 200), "up_proj": (256, 200), "down_proj": (200, 256)}
     layers = {f"a.experts.{n}.{name}": fp8_block(*shape) for n in range(3) for name, shape in shapes.items()}
@@ -154,6 +160,15 @@ def ranks_under(rules, tmp_path, mesh):
 def test_a_layout_that_cuts_between_blocks(tmp_path):
     ranks = ranks_under({"weight*": "Shard(0)"}, tmp_path, {"tp": 3})
     assert [rank["a.weight_scale_inv"].shape for rank in ranks] == [(1, 2)] * 3
+
+
+def test_a_record_of_the_shape_that_no_cut_needs_may_have_any_form(tmp_path):
+    (layer := LAYERS["ct-w4"](8, 256)).tensors["weight_shape"] = torch.tensor(256)
+    by_rows = Layout(
+        {"tp": 2}, [{"match": f"*_{end}", "placements": {"tp": "Shard(0)"}} for end in ("packed", "scale")]
+    )
+    reshard.convert(save_layers(tmp_path / "in", {"a": layer}), tmp_path / "out", to="ranks", layout=by_rows)
+    assert_within_a_step(plain(tmp_path / "out")["a.weight"], layer.plain)
 
 
 def test_data_parallel_ranks_may_cut_through_blocks(tmp_path):

@@ -9,7 +9,7 @@ from reshard.errors import InvalidError
 from reshard.sharding.box import ceil_div
 from reshard.transforms.quantization.decoding import Coding, Decoded, Step, integers, numbers
 from reshard.transforms.quantization.scheme import Meaning, Scheme, Stored
-from reshard.transforms.quantization.settings import section
+from reshard.transforms.quantization.settings import is_length, section
 from reshard.transforms.quantization.weight import CODES, Axis
 from reshard.transforms.views import permute
 
@@ -49,7 +49,7 @@ def _read(stored: Stored) -> Meaning | None:
     if order and (order.dtype.name, len(order.shape), ceil_div(inputs * bits, _WORD)) != ("int32", 1, words):
         raise InvalidError(f"its g_idx, {order.dtype} {list(order.shape)}, does not fit its codes {list(codes.shape)}")
     size = settings.get("group_size")
-    if type(size) is not int or size <= 0 or ceil_div(inputs, size) != groups:
+    if not is_length(size) or ceil_div(inputs, size) != groups:
         size, odd = divmod(inputs, groups)
         if odd:
             raise InvalidError(f"its {inputs} inputs do not make {groups} groups of the config's size")

@@ -12,6 +12,7 @@ from reshard.transforms.quantization import compressed_tensors
 from reshard.transforms.quantization.decoding import Coding, Decoded, Step, integers, numbers
 from reshard.transforms.quantization.scales import scaling
 from reshard.transforms.quantization.scheme import Meaning, Scheme, Stored
+from reshard.transforms.quantization.settings import is_length
 from reshard.transforms.quantization.weight import CODES, Axes, along, axes_of_codes, axes_of_side
 from reshard.transforms.reshape import reshape
 from reshard.transforms.views import permute
@@ -31,7 +32,8 @@ def _read(stored: Stored) -> Meaning | None:
         CODES: axes_of_codes(codes, Fraction(_WORD, bits)),
         "scale": axes_of_side(stored.sides["scale"], scales.block),
     }
-    axes["shape"] = (None,)
+    if recorded := stored.sides.get("shape"):
+        axes["shape"] = (None,) * len(recorded.shape)
 
     compressed_tensors.check_zero_point(stored, groups)
     if "zero_point" in stored.sides:
@@ -54,16 +56,20 @@ def _bits_and_columns(stored: Stored) -> tuple[int, int]:
     def fitting(pairs: list[tuple[object, int]]) -> set[tuple[int, int]]:
         return {(b, n) for b, n in pairs if type(b) is int and 1 <= b <= 8 and ceil_div(n * b, _WORD) == words}
 
-    widths = [width for group in groups if type(width := group.get("group_size")) is int and width > 0]
+    widths = [width for group in groups if is_length(width := group.get("group_size"))]
     found: set[tuple[int, int]] = set()
     if scales and len(widths) == len(groups):
         found = fitting([(group.get("num_bits"), scales[-1] * n) for group, n in zip(groups, widths, strict=True)])
-    if len(found) != 1 and (shape := stored.side("shape")).shape == (len(stored.codes.shape),):
+    if len(found) != 1 and _is_shape_of(shape := stored.side("shape"), stored.codes):
         columns = int(read_array(f"{stored.weight}_shape", shape)[-1])
         found = fitting([(bits, columns) for bits in [group.get("num_bits") for group in groups] or range(1, 9)])
     if len(found) != 1:
         raise InvalidError(f"the config and its shape tensor do not tell how many codes its {words} words hold")
     return found.pop()
+
+
+def _is_shape_of(shape: Tensor, codes: Tensor) -> bool:
+    return shape.shape == (len(codes.shape),) and "int" in shape.dtype.name
 
 
 def _zeros(stored: Stored, coding: Coding, grid: Shape, block: Shape) -> tuple[Tensor, Axes]:
