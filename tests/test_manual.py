@@ -22,8 +22,6 @@ import torch.distributed.checkpoint as dcp
 import zarr
 from packaging.requirements import Requirement
 from safetensors.torch import load, load_file, save_file
-from torch import nn
-from torch.distributed.fsdp import fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import reshard
@@ -32,6 +30,7 @@ from tests.formats.runs.trainer_job import build, trainer_for
 from tests.formats.vllm.test_real_vllm import vllm_python
 from tests.support import s3
 from tests.support.corpus import checkpoint_of, expected_tensors
+from tests.support.families import save_tiny
 from tests.support.manual import ROOT, blocks, command, commands_in, follow, succeed
 from tests.support.ranks import run_ranks
 from tests.support.sharding import documented_layout
@@ -162,47 +161,64 @@ def test_the_page_on_layouts(cli, tmp_path, monkeypatch):
     assert_same_tensors(load_file("llama.safetensors"), whole | norms)
 
 
-def small_model(seed):
-    torch.manual_seed(seed)
-    return nn.Sequential(nn.Linear(8, 7), nn.Linear(7, 5))
+@pytest.fixture
+def base_model(tmp_path):
+    return save_tiny("llama", tmp_path / "base_model").state_dict()
 
 
-def follow_the_training_guide(folder, seed, steps):
-    """Yields the weights after each example."""
+def follow_the_training_guide(folder, **changes):
+    """Yields the model, and then again after each later example."""
     os.chdir(folder)
-    model = fully_shard(small_model(seed))
-    optimizer = torch.optim.AdamW(model.parameters())
-    names = {"torch": torch, "dcp": dcp, "reshard": reshard, "model": model, "optimizer": optimizer, "steps": steps}
-    names |= {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 10), "state_dict": model.state_dict()}
-    names |= {"loader": torch.amp.GradScaler("cpu")}  # any object with a state_dict will do
+    os.environ["WORLD_SIZE"] = str(torch.distributed.get_world_size())
+    names = {"dcp": dcp, "loader": torch.amp.GradScaler("cpu")}  # any object with a state_dict will do
     for _, text in blocks("docs/guides/training.md", "python") + blocks("docs/reference/training.md", "python"):
         exec(text, names)
-        yield {name: tensor.full_tensor() for name, tensor in model.state_dict().items()}
+        names |= {"state_dict": names["model"].state_dict(), **changes}
+        yield names["model"]
 
 
 def start_the_run(folder):
-    next(follow_the_training_guide(folder, 1, 2000))
+    examples = follow_the_training_guide(folder)
+    for parameter in next(examples).parameters():
+        parameter.detach().add_(1)
+    next(examples)
 
 
 def resume_the_run(folder):
-    return list(follow_the_training_guide(folder, 2, 4000))
+    models = follow_the_training_guide(folder, steps=4000)
+    return [{name: tensor.full_tensor() for name, tensor in model.state_dict().items()} for model in models]
 
 
-def test_the_training_guide_on_two_ranks_and_then_three(tmp_path):
-    trained, base = small_model(1).state_dict(), small_model(3).state_dict()
-    (tmp_path / "base_model").mkdir()
-    (tmp_path / "base_model/config.json").write_text("{}")
-    save_file(base, tmp_path / "base_model/model.safetensors")
-
+def test_the_training_guide_on_two_ranks_and_then_three(base_model, tmp_path):
     run_ranks(2, start_the_run, tmp_path)
-    [(resumed, loaded, *_), *_] = run_ranks(3, resume_the_run, tmp_path)
-    assert_same_tensors(resumed, trained)
-    assert_same_tensors(loaded, base)
+    [(_, resumed, loaded, *_), *_] = run_ranks(3, resume_the_run, tmp_path)
+    assert_same_tensors(resumed, {name: tensor + 1 for name, tensor in base_model.items()})
+    assert_same_tensors(loaded, base_model)
     assert sorted(os.listdir(tmp_path / "runs/a")) == ["step_2000", "step_3000", "step_4000"]
     for folder in ("final_model", "export"):
-        assert_same_tensors(
-            load_file(tmp_path / folder / "model.safetensors"), {n: t.bfloat16() for n, t in base.items()}
-        )
+        rounded = {name: tensor.bfloat16() for name, tensor in base_model.items()}
+        assert_same_tensors(load_file(tmp_path / folder / "model.safetensors"), rounded)
+
+
+def torchrun(arguments, folder):
+    """On loopback. Returns what it printed."""
+    launch = [sys.executable, "-m", "torch.distributed.run", "--local-addr", s3.HOST, *arguments]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    shown = subprocess.run(launch, cwd=folder, env=environment, capture_output=True, text=True, timeout=600)
+    assert shown.returncode == 0, shown.stderr
+    return shown.stdout
+
+
+@pytest.mark.frameworks
+def test_the_training_guide_under_torchrun(base_model, tmp_path):
+    """Each rank imports transformers anew, which is slow."""
+    [(_, setting_up), (_, loop), _, _] = blocks("docs/guides/training.md", "python")
+    [(_, launches)] = blocks("docs/guides/training.md", "sh")
+    for (_, *arguments), steps in zip(commands_in(launches), (2000, 3000), strict=True):
+        (tmp_path / "train.py").write_text(f"{setting_up}steps = {steps}\n{loop}")
+        torchrun(arguments, tmp_path)
+    saved = {step.name: reshard.open(step)["model.lm_head.weight"] for step in (tmp_path / "runs/a").iterdir()}
+    assert {name: len(head.shards) for name, head in saved.items()} == {"step_1000": 2, "step_2000": 2, "step_3000": 3}
 
 
 def test_the_cluster_guide_with_its_launchers(tmp_path):
@@ -212,13 +228,10 @@ def test_the_cluster_guide_with_its_launchers(tmp_path):
     line = " ".join(command("docs/guides/clusters.md", "torchrun")[1:])
     assert command("docs/guides/clusters.md", "srun")[3:] == line.partition(" -m ")[2].split()
 
-    line = line.replace("--nnodes 8", f"--nproc-per-node 2 --local-addr {s3.HOST}")
+    line = line.replace("--nnodes 8", "--nproc-per-node 2")
     line, endpoints = re.subn(r"(?<=--rdzv-endpoint )\S+", f"{s3.HOST}:0", line)
     assert endpoints == 1
-    torchrun = [sys.executable, "-m", "torch.distributed.run", *line.split()]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    shown = subprocess.run(torchrun, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
-    assert (shown.returncode, shown.stdout.count("Wrote")) == (0, 1), shown.stderr
+    assert torchrun(line.split(), tmp_path).count("Wrote") == 1
     assert torch.equal(reshard.open(tmp_path / "step_1000.zarr")["a.o_proj.weight"][...], weight)
 
 
