@@ -20,6 +20,7 @@ from reshard.storage.places import PathLike
 from reshard.text import count, natural_order, some, suggest
 from reshard.training.live.state import State
 from reshard.training.live.tensors import Candidates, Describer, common_candidates
+from reshard.training.loading.buffers import doubtful_buffers, unsaved_buffers
 from reshard.training.loading.matching import Matching
 from reshard.training.loading.reads import Reads
 from reshard.training.loading.translating import with_names_in_memory, with_torch_optimizer
@@ -58,6 +59,17 @@ class _Findings(NamedTuple):
             unused=self.unused & other.unused,
             candidates=common_candidates(self.candidates, other.candidates),
         )
+
+
+class _Restored(NamedTuple):
+    """What is known only once the modules have loaded."""
+
+    missing: set[str]  # by those with hooks
+    taken: set[str]  # the other stored names that their hooks have used
+    doubtful_buffers: set[str]
+
+    def merged(self, other: _Restored) -> _Restored:
+        return _Restored(*(ours | theirs for ours, theirs in zip(self, other, strict=True)))
 
 
 def load(
@@ -129,23 +141,26 @@ class _Load:
             reads.prepare()
             return found.unused - matching.stored.used
 
-        def restore() -> tuple[set[str], set[str]]:
-            """Only now do modules with hooks say what they miss, and which other names they have taken."""
+        def restore() -> _Restored:
             matching.apply()
-            return {n for m in matching.modules for n in m.missing}, {n for m in matching.modules for n in m.taken}
+            return _Restored(
+                {name for load in matching.modules for name in load.missing},
+                {name for load in matching.modules for name in load.taken},
+                {name for module in matching.state.modules for name in doubtful_buffers(module)},
+            )
 
         spare = team.agree("find the shards", prepare, set.intersection)
         bytes_read = reads.run()
-        late, taken = team.agree("restore the state", restore, lambda a, b: (a[0] | b[0], a[1] | b[1]))
+        late, taken, doubtful = team.agree("restore the state", restore, _Restored.merged)
         missing, unused = sorted({*missing, *late}, key=natural_order), sorted(spare - taken, key=natural_order)
         if late:
             _check_missing(checkpoint, missing, unused, strict=strict, note=" The other entries are loaded by now.")
 
-        buffers = [name for module in matching.state.modules for name in module.unsaved_buffers()]
+        buffers = [module.prefix + key for module in matching.state.modules for key in unsaved_buffers(module)]
         report = LoadReport(
             checkpoint.location, checkpoint.format, missing, unused, buffers, matching.resized, bytes_read
         )
-        self._warn(report)
+        self._warn(report, doubtful)
         return report
 
     def _match(
@@ -165,7 +180,7 @@ class _Load:
         unused = set(stored.unused() if unclaimed else ())
         return _Findings(missing, unclaimed, unused, self._describer.candidates, identity, options)
 
-    def _warn(self, report: LoadReport) -> None:
+    def _warn(self, report: LoadReport, doubtful: set[str]) -> None:
         state = self._matching.state
         if report.missing:
             warn(f"{report.source} lacks these entries, which keep their values: {some(report.missing)}.")
@@ -179,10 +194,10 @@ class _Load:
                 f"{report.source} has nothing for the empty {some(self._matching.left_empty)}, but has entries that "
                 f"were not loaded: {some(report.unused)}. If they belong there, use the key that they were saved under."
             )
-        if report.unfilled_buffers:
+        if doubtful and self._team.leads:
             warn(
-                f"No checkpoint holds the non-persistent buffers {some(report.unfilled_buffers)}. If the model was "
-                "built on the meta device, they hold garbage after to_empty: compute them again."
+                f"No checkpoint holds the non-persistent buffers {some(sorted(doubtful, key=natural_order))}. If the "
+                "model was built on the meta device, they hold garbage after to_empty: compute them again."
             )
         for doubt in self._matching.doubts():
             warn(doubt)

@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 import reshard
 from tests.support.ranks import run_ranks
+from tests.support.resuming import said
 from tests.support.tensors import assert_same_tensors
 
 TOKENS = torch.arange(24).reshape(2, 12) * 7 % 31
@@ -25,9 +27,11 @@ def load_and_export(source, export):
     for module in (*model.model.layers, model):
         fully_shard(module)
     model.to_empty(device="cpu")
-    with pytest.warns(reshard.ReshardWarning, match="non-persistent buffers model.model.rotary_emb.inv_freq"):
-        report = reshard.load({"model": model}, source)
+    model.model.rotary_emb.inv_freq.zero_()  # as what to_empty leaves could be right by chance
+    report, warned = said(reshard.load, {"model": model}, source)
+    assert ("non-persistent buffers model.model.rotary_emb.inv_freq" in warned) == (dist.get_rank() == 0)
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
+    assert said(reshard.load, {"model": model}, source)[1] == ""
     loss = loss_of(model)
     with pytest.warns(reshard.ReshardWarning, match="Left out 1 entry: step"):
         reshard.save({"model": model, "step": 1}, export, to="hf", dtype="bf16", max_shard_size="100MB")
@@ -89,6 +93,18 @@ def test_a_folder_fills_a_model_deep_in_the_state(tmp_path):
     config = LlamaConfig(vocab_size=31, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
     saved, model = (AutoModelForCausalLM.from_config(config) for _ in range(2))
     saved.save_pretrained(tmp_path)
-    with pytest.warns(reshard.ReshardWarning, match="non-persistent"):
-        reshard.load({"app": {"model": model}}, tmp_path)
+    reshard.load({"app": {"model": model}}, tmp_path)
     assert_same_tensors(model.state_dict(), saved.state_dict())
+
+
+def test_only_unsaved_buffers_that_may_be_wrong_are_pointed_out(tiny, tmp_path):
+    outer = torch.nn.ModuleDict({"policy": tiny.bfloat16()})
+    reshard.save(outer, tmp_path / "saved")
+    random_state = torch.get_rng_state()
+    report, warned = said(reshard.load, outer, tmp_path / "saved")
+    assert (report.unfilled_buffers[0], warned) == ("policy.model.rotary_emb.inv_freq", "")
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+    outer.register_buffer("own", torch.ones(1), persistent=False)
+    tiny.model.rotary_emb.inv_freq[-1] = 0
+    assert "buffers own, policy.model.rotary_emb.inv_freq. If" in said(reshard.load, outer, tmp_path / "saved")[1]

@@ -50,6 +50,11 @@ def is_stateful(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict") and not isinstance(value, type)
 
 
+def is_of_transformers(module: nn.Module) -> bool:
+    """Before its version 5, transformers had the same names on disk and in memory, and so counts as plain torch."""
+    return "transformers.core_model_loading" in sys.modules and hasattr(type(module), "base_model_prefix")
+
+
 def _has_own_name(value: object) -> bool:
     return isinstance(value, torch.Tensor | PerRank) or is_stateful(value)
 
@@ -121,11 +126,6 @@ class LiveModule:
         return f"{flat_name(self.path)}." if self.path else ""
 
     @property
-    def is_of_transformers(self) -> bool:
-        """Before its version 5, transformers had the same names on disk and in memory, and so counts as plain torch."""
-        return "transformers.core_model_loading" in sys.modules and hasattr(type(self.unwrapped), "base_model_prefix")
-
-    @property
     def is_fsdp1(self) -> bool:
         return any("_fsdp_wrapped_module" in inner._modules for inner in self.inner.values())
 
@@ -143,12 +143,6 @@ class LiveModule:
                 for key, _ in inner.module.named_buffers(remove_duplicate=False):
                     if key not in inner.parameters_to_ignore:
                         yield self.name(f"{prefix}.module.{key}".lstrip("."))
-
-    def unsaved_buffers(self) -> Iterator[str]:
-        for prefix, inner in self.inner.items():
-            for key in sorted(inner._non_persistent_buffers_set) if inner._buffers else ():
-                if inner._buffers.get(key) is not None:
-                    yield self.name(f"{prefix}.{key}".lstrip("."))
 
     def restore(self) -> None:
         """The tensors are filled by now, but hooks and extra state need the call."""

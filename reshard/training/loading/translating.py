@@ -13,7 +13,7 @@ from reshard.formats import hf
 from reshard.formats.megatron.args import read_args
 from reshard.models.ties import with_all_names
 from reshard.training.live.memory import copy_of
-from reshard.training.live.state import LiveModule, State
+from reshard.training.live.state import LiveModule, State, is_of_transformers
 from reshard.transforms.moves import Move, apply_moves, renamed, with_followers
 from reshard.transforms.optimizer_forms import in_torch_form, megatron_states
 
@@ -32,7 +32,7 @@ def with_torch_optimizer(checkpoint: Checkpoint, state: State) -> Checkpoint:
 def with_names_in_memory(checkpoint: Checkpoint, state: State) -> Checkpoint:
     """Each model's tensors as ``from_pretrained`` would read them, unless more of them fit as they are."""
     is_saved_model, checkpoint = hf.is_saved_model(checkpoint), _with_adapters_names(checkpoint, state)
-    for module in (module for module in state.modules if module.is_of_transformers):
+    for module in (module for module in state.modules if is_of_transformers(module.unwrapped)):
         prefixes = [module.prefix]
         if len(state.modules) == 1 and module.path:
             # A folder has no key for its model. Its own "model." must not pass for one, or the head would be lost.

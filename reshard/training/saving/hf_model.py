@@ -11,7 +11,7 @@ from reshard.checkpoint.computed import agreed
 from reshard.errors import ReshardError, warn
 from reshard.models.ties import with_all_names
 from reshard.text import count, some
-from reshard.training.live.state import LiveModule
+from reshard.training.live.state import LiveModule, is_of_transformers
 
 if TYPE_CHECKING:
     from reshard.interop.pretrained import Pretrained
@@ -29,7 +29,7 @@ class HfModel:
             if hasattr(getattr(live, attribute, None), "to_json_string")
         }
         try:
-            if module.is_of_transformers:
+            if is_of_transformers(live):
                 from reshard.interop.pretrained import Pretrained
 
                 self.twin = Pretrained.like(live)
