@@ -1,10 +1,12 @@
 """How vLLM cuts each tensor: as the family declares, but only into equal shares."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
 from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.tensor import Tensor
 from reshard.models.declared_cuts import Indivisible, cut_of
 from reshard.models.families.family import Model
 from reshard.models.frameworks import vllm
@@ -13,9 +15,12 @@ from reshard.sharding.box import Shape
 from reshard.sharding.local import local_tensors
 from reshard.sharding.mesh import Mesh
 from reshard.sharding.mesh_spec import MeshShardingSpec
+from reshard.sharding.metadata import ShardMetadata
 from reshard.sharding.placements import Partial, Placement, Replicate, Shard
+from reshard.sharding.specs import ListedShards, ShardingSpec
 from reshard.transforms.recipes.run import Run
 from reshard.transforms.recipes.scope import Scope
+from reshard.transforms.views import Placed
 
 
 class Sharded(NamedTuple):
@@ -51,6 +56,25 @@ def _placement(model: Model, stored: Stored, ranks: int, deals_experts: bool) ->
     if stored.expert_dim is not None and stored.tp is None:  # every rank adds this bias before their outputs are summed
         return Partial()
     return cut_of(model, stored, ranks) or Replicate()
+
+
+def with_stored_cuts(checkpoint: Checkpoint, model: Model, ranks: int, *, deals_experts: bool) -> Checkpoint:
+    """Hugging Face's tensors are parts of vLLM's fused and padded ones, and so have lost the record of their shards."""
+    mesh, shapes = Mesh({"tp": ranks}), {name: tensor.shape for name, tensor in checkpoint.distinct_tensors.items()}
+    in_vllm = sharded_tensors(model, ranks, deals_experts=deals_experts).values()
+    vocabularies = {each.role: each for each in in_vllm if each.role in ("embedding", "head")}
+    specs: dict[Tensor, ShardingSpec] = {}
+    for name, stored in stored_tensors(model, model.hf, shapes).items():
+        tensor, role = checkpoint.tensors[name], stored.weights[0].role
+        if (padded := vocabularies.get(role)) and padded.shape != tensor.shape:
+            boxes = ((shard.box.intersect(tensor.box), shard.placement) for shard in padded.spec.split(padded.shape))
+            specs[tensor] = ListedShards(ShardMetadata(*box, placement) for box, placement in boxes if box)
+        elif not (deals_experts and role.startswith("expert_")):  # an expert that was dealt is whole on its rank
+            with suppress(Indivisible):
+                if cut := cut_of(model, stored, ranks):
+                    specs[tensor] = MeshShardingSpec(mesh, {"tp": cut})
+    placed = {tensor: Placed(tensor, spec) for tensor, spec in specs.items() if spec != tensor.spec}
+    return checkpoint.with_values({name: placed[t] for name, t in checkpoint.tensors.items() if t in placed})
 
 
 def translated(checkpoint: Checkpoint, direction: Callable[[Run], None]) -> tuple[Checkpoint, list[str]]:

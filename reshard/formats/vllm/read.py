@@ -14,7 +14,7 @@ from reshard.formats.assets import find_assets
 from reshard.formats.base import Source
 from reshard.formats.downloads import finished_file
 from reshard.formats.ranks.tensors import JoinedTensor
-from reshard.formats.vllm.cuts import Sharded, sharded_tensors, translated
+from reshard.formats.vllm.cuts import Sharded, sharded_tensors, translated, with_stored_cuts
 from reshard.formats.vllm.format import FILE_NAME, FORMAT, WRITER, file_name
 from reshard.models.declared_cuts import Indivisible
 from reshard.models.families.family import Model
@@ -47,7 +47,7 @@ def read(folder: Folder) -> Checkpoint:
         parts.setdefault(int(match["rank"]), {})[int(match["part"])] = match[0]
     ranks = [_read_rank(folder, rank, parts.get(rank, {})) for rank in range(max(parts) + 1)]
 
-    expected = _expected(folder, model, ranks)
+    expected, deals_experts = _expected(folder, model, ranks)
     known = {*expected, *vllm.cache_scales(model)}
     if others := sorted({name for rank in ranks for name in rank.tensors} - known):
         raise ReshardError(
@@ -61,7 +61,7 @@ def read(folder: Folder) -> Checkpoint:
             "w2_weight. They are read as Triton's hold them, which is right if the server had --moe-backend triton."
         )
     checkpoint, _ = translated(replace(empty, entries=as_entries(tensors)), vllm.to_hf)
-    return checkpoint
+    return with_stored_cuts(checkpoint, model, len(ranks), deals_experts=deals_experts) if ranks[1:] else checkpoint
 
 
 def _model(checkpoint: Checkpoint) -> Model:
@@ -90,8 +90,8 @@ def _read_rank(folder: Folder, rank: int, parts: Mapping[int, str]) -> _Rank:
     return read
 
 
-def _expected(folder: Folder, model: Model, ranks: list[_Rank]) -> dict[str, Sharded]:
-    """The first rank's share of the vocabulary tells how many ranks saved, and that of the experts how."""
+def _expected(folder: Folder, model: Model, ranks: list[_Rank]) -> tuple[dict[str, Sharded], bool]:
+    """The first rank's share of the vocabulary tells how many ranks saved. Also gives whether experts were dealt."""
     whole, first = sharded_tensors(model, 1, deals_experts=False), ranks[0].tensors
 
     def shares(role: str) -> float:
@@ -100,8 +100,9 @@ def _expected(folder: Folder, model: Model, ranks: list[_Rank]) -> dict[str, Sha
 
     if (saved := shares("embedding")) > len(ranks) and saved.is_integer():
         raise damaged(folder.file(file_name(len(ranks))).name, f"is missing: the other files are of tp={saved:.0f}")
+    deals_experts = shares("expert_down") > 1
     try:
-        return sharded_tensors(model, len(ranks), deals_experts=shares("expert_down") > 1)
+        return sharded_tensors(model, len(ranks), deals_experts=deals_experts), deals_experts
     except Indivisible as error:
         raise ReshardError(
             f"{folder} has files of {len(ranks)} ranks, but {error}. Check that no rank is lost or from another save."

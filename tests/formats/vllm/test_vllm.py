@@ -59,6 +59,23 @@ def test_what_vllm_saved_reads_as_the_model(case):
     assert reshard.verify(checkpoint_of(case)).ok
 
 
+@pytest.mark.parametrize(("case", "ranks"), [(DENSE, 4), (EXPERTS, 2)])
+def test_the_shards_are_what_each_ranks_files_hold(case, ranks):
+    opened, whole = reshard.open(checkpoint_of(case)), expected_tensors(case)
+
+    def held(rank, *names):
+        shards = [(name, shard) for name in names for shard in opened[name].shards if shard.rank == rank]
+        return torch.cat([whole[names[0]][:0], *(whole[name][shard.box.slices] for name, shard in shards)])
+
+    for rank in range(ranks):
+        saved, layer = rank_of(checkpoint_of(case), rank), "model.layers.1"
+        for module, fused, parts in [("self_attn", "qkv", "qkv"), ("mlp", "gate_up", ("gate", "up"))]:
+            names = [f"{layer}.{module}.{part}_proj.weight" for part in parts]
+            assert torch.equal(held(rank, *names), saved[f"{layer}.{module}.{fused}_proj.weight"])
+        rows = saved["lm_head.weight" if case == DENSE else "model.embed_tokens.weight"]  # vLLM keeps one name of a tie
+        assert torch.equal(held(rank, "model.embed_tokens.weight"), rows[: max(75 - rank * len(rows), 0)])
+
+
 @pytest.mark.parametrize(
     ("case", "mesh", "ranks"), [(DENSE, "tp=1", 4), (DENSE, "tp=2", 4), (EXPERTS, "tp=2,ep=2", 2), (EXPERTS, "tp=1", 2)]
 )
@@ -118,7 +135,7 @@ def test_kernels_that_hold_experts_otherwise_are_named(serve):
         (DENSE, "tp=3", {}, "The model takes tp=1, 2, 4\\."),
         (DENSE, "tp=8", {}, "does not divide heads = 4"),
         (EXPERTS, "tp=2,ep=4", {}, "tp=N,ep=N"),
-        (DENSE, "tp=2", {"model_type": "phi3"}, "how vLLM 0.33.0 holds the model_type 'phi3'. It knows llama"),
+        (DENSE, "tp=2", {"model_type": "phi3"}, "how vLLM 0.33.0 holds the model_type 'phi3'. It knows .*llama"),
         (DENSE, "tp=2", {"architectures": ["Qwen2ForSequenceClassification"]}, "and not Qwen2ForCausalLM"),
         (DENSE, "tp=2", {"head_dim": 4}, "has a head_dim of its own"),
         (EXPERTS, "tp=2", {"attention_bias": True}, "has a bias in self_attn"),
