@@ -19,6 +19,8 @@ from reshard.storage.local import LocalFile
 from tests.support.compression import limit_decoding
 from tests.support.tensors import numbered
 
+MAX_MEMORY = 4 << 20  # too little for a second thread, so each run takes the same course
+
 
 @pytest.fixture
 def bytes_read(monkeypatch):
@@ -34,27 +36,27 @@ def bytes_read(monkeypatch):
 
 
 def convert_and_measure(values, folder, **options):
-    """The peak of memory that Python and NumPy allocate, once the modules that load on demand are there."""
+    """The peak that Python and NumPy allocate beyond MAX_MEMORY, once the modules that load on demand are there."""
     zarr.create_array(folder / "first", data=values[:1, :1], compressors=options["compressors"])
     reshard.convert(folder / "first", folder / "first.safetensors")
     zarr.create_array(folder / "w", data=values, **options)
     tracemalloc.start()
     try:
-        reshard.convert(folder / "w", folder / "out.safetensors", max_memory="1MiB")
+        reshard.convert(folder / "w", folder / "out.safetensors", max_memory=MAX_MEMORY)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert np.array_equal(load_file(folder / "out.safetensors")["w"], values)
-    return peak
+    return peak - MAX_MEMORY
 
 
 @pytest.mark.parametrize(
     ("codec", "chunks", "limit"),
     [
-        (ZstdCodec(level=1), (3072, 4096), 16 << 20),  # one chunk of 48 MiB
-        (ZstdCodec(level=1), (3072, 1024), 16 << 20),  # each band crosses all chunks
-        (BloscCodec(cname="lz4"), (256, 1024), 16 << 20),
-        (BloscCodec(cname="lz4"), (3072, 1024), 80 << 20),  # the whole row
+        (ZstdCodec(level=1), (3072, 4096), 15 << 20),  # one chunk of 48 MiB
+        (ZstdCodec(level=1), (3072, 1024), 15 << 20),  # each band crosses all chunks
+        (BloscCodec(cname="lz4"), (256, 1024), 15 << 20),
+        (BloscCodec(cname="lz4"), (3072, 1024), 79 << 20),  # the whole row
     ],
 )
 def test_each_chunk_is_decoded_once(codec, chunks, limit, bytes_read, tmp_path):
@@ -66,7 +68,7 @@ def test_each_chunk_is_decoded_once(codec, chunks, limit, bytes_read, tmp_path):
 @pytest.mark.parametrize("codec", [ZstdCodec(level=1), BloscCodec(cname="lz4")])
 def test_a_row_past_the_limits_takes_no_more_memory(codec, bytes_read, monkeypatch, tmp_path):
     limit_decoding(monkeypatch, DECODER_BYTES=2 << 20, UNREAD_BYTES=1 << 20, SPENT_BYTES=1 << 20)
-    assert convert_and_measure(numbered(2048, 4096) % 1021, tmp_path, chunks=(2048, 128), compressors=codec) < 12 << 20
+    assert convert_and_measure(numbered(2048, 4096) % 1021, tmp_path, chunks=(2048, 128), compressors=codec) < 11 << 20
     for file in (tmp_path / "w").glob("c/*/*"):
         assert bytes_read[str(file)] <= 3 * file.stat().st_size
 

@@ -5,6 +5,7 @@ import shutil
 import tracemalloc
 import warnings
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,13 @@ from tests.support.tensors import assert_same_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::reshard.ReshardWarning", "ignore::UserWarning")
 ALL_LINEAR = {"target_modules": "all-linear", "use_dora": True, "modules_to_save": ["input_layernorm"]}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def without_collections():
+    """Each training starts with a full collection. Late in the suite, that takes far longer than its steps."""
+    with mock.patch("gc.collect"):
+        yield
 
 
 def trained(out, model, **options):
@@ -134,7 +142,7 @@ def test_the_run_goes_on_after_a_round_trip(stops, unbroken, step, tmp_path):
         reading = {"from_format": "trainer"} if reshard.open(moved).format in ("hf", "accelerate") else {}
         mesh = None if to == "trainer" else "dp=3"
         moved = reshard.convert(moved, tmp_path / to, to=to, mesh=mesh, **reading).target
-    trainer = trainer_for(build("gpt2"), tmp_path / "resumed")
+    trainer = trainer_for(build("gpt2"), tmp_path / "resumed", save_strategy="no")
     trainer.train(moved)
     assert losses_of(trainer) == losses_of(unbroken)
     assert_same_tensors(*(AutoModelForCausalLM.from_pretrained(each).state_dict() for each in (moved, step)))
