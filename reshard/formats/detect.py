@@ -11,12 +11,7 @@ from reshard.formats.assets import WEIGHT_SUFFIXES, find_assets, holds_assets
 from reshard.formats.base import Format, Source
 from reshard.formats.downloads import refuse_placeholder
 from reshard.formats.registry import FORMATS, formats
-from reshard.formats.run_folders import NUMBER as NUMBER
-from reshard.formats.run_folders import folder_of_step
-from reshard.formats.run_folders import pointed_at as pointed_at
-from reshard.formats.run_folders import series_of as series_of
-from reshard.formats.run_folders import step_of as step_of
-from reshard.formats.run_folders import warn_of_mixed_series as warn_of_mixed_series
+from reshard.formats.run_folders import folder_of_step, pointed_at, step_of, warn_of_mixed_series
 from reshard.storage.folder import Folder
 from reshard.storage.union import UnionFolder
 from reshard.text import some

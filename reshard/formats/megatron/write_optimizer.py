@@ -17,7 +17,8 @@ from reshard.formats.megatron.names import EXPERTS, STATE, state_name
 from reshard.formats.step_counts import step_count
 from reshard.text import some
 from reshard.transforms.cast import cast
-from reshard.transforms.optimizer_forms import MOMENTS, WITHOUT_OPTIMIZER
+from reshard.transforms.moves import WITHOUT_OPTIMIZER
+from reshard.transforms.optimizer_forms import MOMENTS
 
 _LAYOUT, _RESHARDABLE = "param_state_sharding_type", "fully_reshardable"
 

@@ -12,6 +12,7 @@ import numpy as np
 from reshard.checkpoint.dtypes import DTYPES, Array, dtype_named
 from reshard.checkpoint.objects import (
     MAX_NESTING,
+    PLAIN_SCALARS,
     Opaque,
     RankValues,
     TensorValue,
@@ -42,7 +43,6 @@ MAX_VALUE_BYTES = 1 << 30  # of the tensors inside one object entry, which is he
 _MAX_EXPANSION = 16  # how much larger a value may become when each shared part is spelled out...
 _FREE_ELEMENTS = 1 << 18  # ...beyond this many elements
 _FREE_BYTES = 16 << 20  # ...or this many bytes of arrays
-PLAIN_TYPES = (type(None), bool, int, float, complex, str, bytes, bytearray)
 _MAPPINGS, _COLLECTIONS = (dict, OrderedDict, Counter), (list, tuple, set, frozenset)
 _NUMPY_CODE = re.compile(r"[biufcSU]\d{1,9}")
 _MULTIARRAY = "numpy._core.multiarray"
@@ -133,7 +133,7 @@ class _Converter:
         self._stored_bytes = self._made_bytes = 0
 
     def __call__(self, item: Any) -> object:
-        if type(item) in PLAIN_TYPES:
+        if type(item) in PLAIN_SCALARS:
             return item
         if isinstance(item, Size):
             return TorchValue("size", tuple(item))
