@@ -82,6 +82,7 @@ def ours(scratch, to, *last, **options):
     return {name: data for name, data in files.items() if name not in end} | end
 
 
+ENDS = 5
 TRAINER_END = "scheduler.pt", "rng_state_0.pth", "rng_state_1.pth", "trainer_state.json"
 TORCH_DIST = "common.pt", "*.distcp", ".metadata", "metadata.json"
 
@@ -193,12 +194,14 @@ def write(folder, name, data):
     (folder / name).write_bytes(data)
 
 
-def stops(folder, writes):
-    """Makes the writes, and pauses before and in the middle of each."""
+def stops(folder, writes, stride=1):
+    """Makes the writes, and pauses before and in the middle of each. ``stride`` thins out all but those at the ends."""
     folder.mkdir(parents=True)
-    for name, data in writes:
-        yield f"before {name}"
-        if name != "commit_success.txt":  # only its name counts
+    for number, (name, data) in enumerate(writes, 1):
+        pauses = number % stride == 0 or not ENDS < number <= len(writes) - ENDS
+        if pauses:
+            yield f"before {name}"
+        if pauses and name != "commit_success.txt":  # only its name counts
             write(folder, name, data[: len(data) // 2])
             yield f"within {name}"
         write(folder, name, data)
@@ -209,12 +212,13 @@ def finish(folder, writes):
         write(folder, name, data)
 
 
+@pytest.mark.parametrize("stride", [4, pytest.param(1, marks=pytest.mark.frameworks)])
 @pytest.mark.parametrize("writer", WRITERS)
-def test_a_torn_step_is_not_the_latest_and_pushes_out_no_whole_one(tmp_path, writer):
+def test_a_torn_step_is_not_the_latest_and_pushes_out_no_whole_one(tmp_path, writer, stride):
     writes, run = writes_of(writer, tmp_path / "scratch"), tmp_path / "run"
     whole, torn = (run / WRITERS[writer][0].format(step) for step in (10, 20))
     finish(whole, writes)
-    for stop in stops(torn, writes):
+    for stop in stops(torn, writes, stride):
         assert reshard.latest_checkpoint(run) == str(whole), stop
         assert reshard.prune_checkpoints(run, 1) == [], stop
     assert reshard.latest_checkpoint(run) == str(torn)
