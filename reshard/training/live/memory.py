@@ -38,14 +38,15 @@ def check_memory(name: str, tensor: torch.Tensor) -> None:
 class _Exposed:
     """``Tensor.numpy`` knows no bfloat16, and for good forbids the resizing by which offloading frees memory."""
 
-    def __init__(self, tensor: torch.Tensor, itemsize: int) -> None:
-        self.tensor = tensor
+    def __init__(self, tensor: torch.Tensor, bits: np.dtype[Any]) -> None:
+        self.tensor, itemsize, typestr = tensor, bits.itemsize, bits.str
         self.__array_interface__ = {
             "version": 3,
             "data": (tensor.data_ptr(), False),
             "shape": tuple(tensor.shape),
             "strides": None if tensor.is_contiguous() else tuple(stride * itemsize for stride in tensor.stride()),
-            "typestr": f"|V{itemsize}",
+            "typestr": typestr,
+            "descr": [("", typestr)],  # optional, but NumPy 2.1 crashes on raw bytes without it
         }
 
 
@@ -53,7 +54,7 @@ def array_of(tensor: torch.Tensor, dtype: DType) -> Array:
     """The memory of a tensor that is in reach and not empty, as bits."""
     if not tensor.data_ptr():
         raise ReshardError(f"A {type(tensor).__name__} of the state has no memory. Put a plain tensor in its place.")
-    return np.asarray(_Exposed(tensor, dtype.itemsize)).view(dtype.bits)
+    return np.asarray(_Exposed(tensor, dtype.bits))
 
 
 def copy_of(tensor: torch.Tensor) -> Array:
