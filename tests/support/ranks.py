@@ -18,6 +18,12 @@ from contextlib import contextmanager
 from multiprocessing import connection
 from pathlib import Path
 
+import pytest
+import torch
+import torch.distributed as dist
+
+needs_fsdp2_on_the_cpu = pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch's FSDP2 trains only on GPUs")
+
 _ROOT = Path(__file__).parents[2]
 _OUR_MODULES = [".".join(file.relative_to(_ROOT).with_suffix("").parts) for file in _ROOT.glob("reshard/**/[!_]*.py")]
 
@@ -72,10 +78,18 @@ def exit_codes(processes, timeout, *, until_failure=False):
             return codes
 
 
-def _rank_main(function, arguments, rank, world_size, folder, timeout, part_together):
-    import torch
-    import torch.distributed as dist
+def _let_fsdp2_train_on_the_cpu():
+    """Its streams get two methods that do nothing. It then sums and divides, as for float16: gloo cannot average."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives as collectives
 
+    torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
+    factors = collectives._get_gradient_divide_factors
+    collectives._get_gradient_divide_factors = lambda shards, copies, _: factors(shards, copies, torch.float16)
+
+
+def _rank_main(function, arguments, rank, world_size, folder, timeout, part_together):
+    if torch.__version__ < "2.7":
+        _let_fsdp2_train_on_the_cpu()
     torch.set_num_threads(1)
     faulthandler.register(signal.SIGUSR1, os.open(folder / f"stack-{rank}", os.O_WRONLY | os.O_CREAT))
     try:

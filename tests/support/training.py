@@ -13,12 +13,14 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import reshard
 
 VOCAB, BATCH = 13, 12
+UNEVEN_OVER_TP = torch.__version__ >= "2.8"  # whether FSDP2 can cut a tensor-parallel weight unevenly
+HIDDEN = 10 if UNEVEN_OVER_TP else 12
 
 
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.norm, self.up, self.down = nn.LayerNorm(6), nn.Linear(6, 10), nn.Linear(10, 6)
+        self.norm, self.up, self.down = nn.LayerNorm(6), nn.Linear(6, HIDDEN), nn.Linear(HIDDEN, 6)
 
     def forward(self, x):
         return x + self.down(torch.tanh(self.up(self.norm(x))))

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import reshard
 from reshard import PerRank
-from tests.support.ranks import run_pythons, run_ranks
+from tests.support.ranks import needs_fsdp2_on_the_cpu, run_pythons, run_ranks
 from tests.support.tensors import assert_same_tensors
 from tests.support.training import error_of, whole
 
@@ -150,6 +150,7 @@ def test_stages_that_use_the_same_names_are_refused(jobs):
     assert all("Pipeline stages and experts need names of their own" in found["same names"] for found in jobs[2])
 
 
+@needs_fsdp2_on_the_cpu
 def test_the_example_resumes_on_another_world_size(tmp_path):
     script = Path(__file__).parents[2] / "scripts" / "resume_example.py"
     [(out, errors, status)] = run_pythons(tmp_path, [([script], {})])

@@ -16,7 +16,7 @@ from reshard.storage.staging import LocalWriter
 from tests.support.jobs import cut
 from tests.support.ranks import run_ranks
 from tests.support.tensors import assert_same_tensors
-from tests.support.training import error_of
+from tests.support.training import UNEVEN_OVER_TP, error_of
 
 EXPECTED = {
     name: torch.arange(1.0, rows * 6 + 1).reshape(rows, 6) + number
@@ -249,6 +249,7 @@ def uneven_fsdp_over_tp(folder):
         assert torch.equal(a.to_local(), b.to_local())
 
 
+@pytest.mark.skipif(not UNEVEN_OVER_TP, reason="this torch's FSDP2 cuts tensor-parallel weights only evenly")
 def test_fsdp2_over_tp_is_right_where_its_own_placements_are_not(tmp_path):
     run_ranks(6, uneven_fsdp_over_tp, tmp_path)
     expected = {f"0.w{rows}": torch.arange(rows * 2.0).reshape(rows, 2) for rows in (7, 12, 13)}

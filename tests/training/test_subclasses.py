@@ -6,13 +6,12 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torchao.optim import AdamW4bit, AdamW8bit, AdamWFp8
-from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import reshard
 from reshard import ReshardError
 from tests.support.resuming import assert_resumes_as_by_torch, exactly, step
 
+low_bit = pytest.importorskip("torchao.optim", reason="torchao needs a newer torch")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -22,7 +21,7 @@ def uncompiled():
         yield
 
 
-def job(kind=AdamW8bit, steps=0):
+def job(kind=low_bit.AdamW8bit, steps=0):
     model = nn.Linear(64, 64)
     state = {"model": model, "optimizer": kind(model.parameters())}
     for _ in range(steps):
@@ -30,7 +29,7 @@ def job(kind=AdamW8bit, steps=0):
     return state
 
 
-@pytest.mark.parametrize("kind", [AdamW8bit, AdamW4bit, AdamWFp8])
+@pytest.mark.parametrize("kind", [low_bit.AdamW8bit, low_bit.AdamW4bit, low_bit.AdamWFp8])
 def test_low_bit_moments_resume_as_by_torch(kind, tmp_path):
     assert_resumes_as_by_torch(tmp_path, lambda: job(kind), allow_pickle=True)
 
@@ -42,6 +41,8 @@ def test_they_need_no_pickle_and_load_into_a_trained_optimizer(tmp_path):
 
 
 def test_quantized_weights_resume_as_by_torch(tmp_path):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
     def build():
         quantize_(model := nn.Sequential(nn.Linear(32, 8)), Int8WeightOnlyConfig())
         return {"model": model}

@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 import reshard
 from reshard.distributed.exchange import Exchange
 from tests.support.jobs import Ranks, assert_holds, cut, fill, in_threads, local, run_jobs, weights
-from tests.support.ranks import run_pythons
+from tests.support.ranks import needs_fsdp2_on_the_cpu, run_pythons
 from tests.support.tensors import assert_same_tensors
 from tests.support.training import Job
 
@@ -346,6 +346,7 @@ def test_over_a_tcp_store_into_inference_tensors_with_every_bit_pattern():
     assert_same_tensors(state, {"w": patterns})
 
 
+@needs_fsdp2_on_the_cpu
 def test_the_example_updates_a_generating_model(tmp_path):
     script = Path(__file__).parents[3] / "scripts" / "transfer_example.py"
     [(out, errors, status)] = run_pythons(tmp_path, [([script], {})])
