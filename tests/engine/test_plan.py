@@ -1,5 +1,6 @@
 """What a plan says that it will read, against what the kernel counts; and computed tensors."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -92,6 +93,10 @@ def counted(source, target, **options):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells the bytes that a process has read")
 @pytest.mark.parametrize("source", ["safetensors", "torch", "dcp", "packs"])
 class TestBytesRead:
+    @pytest.fixture(autouse=True)
+    def without_waiting_for_the_disk(self, monkeypatch):
+        monkeypatch.setattr(os, "fsync", lambda _: None)
+
     @pytest.mark.parametrize("case", CASES)
     def test_of_a_recipe(self, case, source, tmp_path):
         shape, options, expected, limit = CASES[case]

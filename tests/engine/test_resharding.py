@@ -80,7 +80,7 @@ def write_boxes(tensor, boxes, budget, block_size=1 << 30):
     slots, over = SlotTable(block_size), slot_boxes(tensor.shape, tuple(Box(*box) for box in boxes))
     slots.add("w", tensor, over, [slots.file(str(i)) for i in range(len(boxes))], [0] * len(boxes))
     sizes = {str(i): int(size) for i, size in enumerate(slots.columns.size)}
-    with tempfile.TemporaryDirectory() as folder, mock.patch("reshard.storage.posix.sync"):
+    with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "out")
         run_plan(Sink(slots, sizes, [Part(key, 0, b"") for key in sizes]), path, budget)
         files = [(path / key).read_bytes() for key in sizes]
@@ -88,7 +88,8 @@ def write_boxes(tensor, boxes, budget, block_size=1 << 30):
 
 
 def run_plan(sink, path, budget):
-    run(Plan(sink.slots.transfers, sink=sink, target=LocalTarget(path)), budget=budget)
+    with mock.patch("reshard.storage.flusher.Flusher.finish"), mock.patch("reshard.storage.posix.sync"):
+        run(Plan(sink.slots.transfers, sink=sink, target=LocalTarget(path)), budget=budget)
 
 
 def fill(source, box, out, budget):

@@ -54,15 +54,22 @@ def state_of(target):
     return "old" if "gone" in opened else "new"
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+WRITES = [
+    ("zarr", "fresh"),
+    ("dcp", "overwrite"),
+    ("safetensors", "overwrite"),
+    ("safetensors", "overwrite without exchange"),
+    ("save", "overwrite"),
+]
+
+
+# A full disk differs from EIO only in its message, so the quick tests have it for one writer.
 @pytest.mark.parametrize(
-    ("writer", "mode"),
+    ("writer", "mode", "fault"),
     [
-        ("zarr", "fresh"),
-        ("dcp", "overwrite"),
-        ("safetensors", "overwrite"),
-        ("safetensors", "overwrite without exchange"),
-        ("save", "overwrite"),
+        pytest.param(writer, mode, fault, marks=[pytest.mark.frameworks] * (fault == "ENOSPC" and writer != "zarr"))
+        for writer, mode in WRITES
+        for fault in FAULTS
     ],
 )
 def test_at_every_storage_operation(writer, mode, fault, tmp_path, monkeypatch):
@@ -81,12 +88,16 @@ def test_at_every_storage_operation(writer, mode, fault, tmp_path, monkeypatch):
             mesh = None if to == "safetensors" else "dp=2"
             reshard.convert(tmp_path / "new.safetensors", target, to=to, mesh=mesh, overwrite=overwrite, **options)
 
+    def start_over():
+        shutil.rmtree(target.parent)
+        if overwrite:
+            shutil.copytree(tmp_path / "before", target.parent)
+
+    reshard.convert(tmp_path / "old.safetensors", tmp_path / "before" / target.name, to=to)
     write()  # so that no module is imported while operations are counted
     seen = set()
     for operation in itertools.count(1):
-        shutil.rmtree(target.parent)
-        if overwrite:
-            reshard.convert(tmp_path / "old.safetensors", target, to=to)
+        start_over()
         if not FAULTS[fault](operation, write):
             break
         seen.add(state := state_of(target))
@@ -96,8 +107,7 @@ def test_at_every_storage_operation(writer, mode, fault, tmp_path, monkeypatch):
             assert os.listdir(target.parent) == ["target"]
     if (mode, fault) == ("overwrite without exchange", "kill"):
         seen.discard("absent")  # threads vary the count, so the one operation between the renames may be passed over
-        shutil.rmtree(target.parent)
-        reshard.convert(tmp_path / "old.safetensors", target, to=to)
+        start_over()
         assert killed_when(lambda _: not target.exists(), write)
         assert state_of(target) == "absent"
         write(resume=True)

@@ -20,6 +20,7 @@ from reshard.storage import bucket, lease, upload
 from tests.support import s3
 from tests.support.corpus import checkpoint_of, copy_of, expected_tensors
 from tests.support.litter import littered
+from tests.support.manual import command, succeed
 from tests.support.ranks import run_ranks
 from tests.support.tensors import assert_same_tensors
 
@@ -34,6 +35,7 @@ LARGE = {
     "a.q_proj.weight": torch.arange(0, -700 * 2048, -1, dtype=torch.int32).reshape(700, 2048),
     "a.norm.weight": torch.arange(2048.0),
 }
+SMALL = {name: tensor[:8].clone() for name, tensor in LARGE.items()}
 LARGE_BYTES = sum(tensor.nbytes for tensor in LARGE.values())
 
 
@@ -77,15 +79,31 @@ def store(port, monkeypatch):
             monkeypatch.delenv(name)
         for name, value in s3.environment(proxy.port).items():
             monkeypatch.setenv(name, value)
+        monkeypatch.setattr(bucket, "_MAX_PAUSE_SECONDS", 0.1)
         yield Store(port, proxy)
+
+
+def as_dcp(tensors, folder):
+    save_file(tensors, folder / "in.safetensors")
+    reshard.convert(folder / "in.safetensors", folder / "dcp", to="dcp", mesh="dp=4")
+    return folder / "dcp"
 
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("large")
-    save_file(LARGE, folder / "large.safetensors")
-    reshard.convert(folder / "large.safetensors", folder / "dcp", to="dcp", mesh="dp=4")
-    return folder / "dcp"
+    return as_dcp(LARGE, tmp_path_factory.mktemp("large"))
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return as_dcp(SMALL, tmp_path_factory.mktemp("small"))
+
+
+def test_the_command_of_the_guide(store, cli):
+    store.upload(checkpoint_of("dcp-fsdp2"), "runs/llama/step_1000")
+    succeed(cli, [word.replace("s3://", store.url("")) for word in command("docs/guides/clusters.md", "s3://")])
+    model = {name[6:]: tensor for name, tensor in expected_tensors("dcp-fsdp2").items() if name.startswith("model.")}
+    assert_same_tensors(load(store.get("models/llama/model.safetensors")), model)
 
 
 def test_the_main_job_from_bucket_to_bucket(store, tmp_path, cli):
@@ -193,42 +211,45 @@ MOMENTS = {
 }
 
 
-def format_for(moment):
-    """The chunks of zarr are too small here to be uploaded in parts."""
-    return "hf" if "upload" in moment or moment == "part" else "zarr"
+@pytest.fixture
+def job(moment, store, large, small):
+    """The source's URL, its tensors, and the target's format. Only one large file is uploaded in parts."""
+    if "upload" in moment or moment == "part":
+        return store.upload(large, "in"), LARGE, "hf"
+    return store.upload(small, "in"), SMALL, "zarr"
 
 
 @pytest.mark.parametrize(("moment", "kind"), [*zip(MOMENTS, itertools.cycle(["reset", "503"])), ("part", "503")])
 def test_an_outage_that_outlasts_the_clients_retries_and_the_lease_is_ridden_out(
-    moment, kind, store, large, monkeypatch
+    moment, kind, store, job, monkeypatch
 ):
     monkeypatch.setattr(bucket, "_ROUND_SECONDS", 0.01)
-    monkeypatch.setattr(bucket, "_MAX_PAUSE_SECONDS", 0.1)
     monkeypatch.setattr(lease, "LEASE_SECONDS", 0.4)
-    source = store.upload(large, "in")
+    source, tensors, to = job
     store.proxy.fault = outage = s3.Outage(kind, 0.6, MOMENTS[moment])
-    reshard.convert(source, store.url("out"), to=format_for(moment))
+    reshard.convert(source, store.url("out"), to=to)
     assert outage.refused
-    assert_same_tensors(reshard.open(store.url("out")), LARGE)
+    assert_same_tensors(reshard.open(store.url("out")), tensors)
     assert not [key for key in store.paths() if "unfinished" in key]
 
 
 @pytest.mark.parametrize(("moment", "kind"), [("read", "503"), ("part", "reset"), ("commit", "503")])
-def test_a_longer_outage_fails_clearly_and_resumes(moment, kind, store, large, monkeypatch):
-    monkeypatch.setattr(units, "MIN_UNIT_BYTES", 1 << 20)
+def test_a_longer_outage_fails_clearly_and_resumes(moment, kind, store, job, monkeypatch):
+    source, tensors, to = job
+    nbytes = sum(tensor.nbytes for tensor in tensors.values())
+    monkeypatch.setattr(units, "MIN_UNIT_BYTES", nbytes // 4)
     monkeypatch.setattr(lease, "LEASE_SECONDS", 0.2)
-    source = store.upload(large, "in")
     store.proxy.fault = s3.Outage(kind, math.inf, MOMENTS[moment])
     with monkeypatch.context() as patch:
         patch.setattr(bucket, "PATIENCE_SECONDS", 0.3)
         with pytest.raises(reshard.ReshardError, match=r"has not answered.*Check the network.*--resume"):
-            reshard.convert(source, store.url("out"), to=format_for(moment))
+            reshard.convert(source, store.url("out"), to=to)
     store.proxy.fault = lambda *_: None
     with pytest.raises(reshard.ReshardError, match=r"unfinished|does not exist"):
         reshard.open(store.url("out"))
-    done = reshard.convert(source, store.url("out"), to=format_for(moment), resume=True)
-    assert moment != "commit" or done.bytes_resumed == LARGE_BYTES
-    assert_same_tensors(reshard.open(store.url("out")), LARGE)
+    done = reshard.convert(source, store.url("out"), to=to, resume=True)
+    assert moment != "commit" or done.bytes_resumed == nbytes
+    assert_same_tensors(reshard.open(store.url("out")), tensors)
 
 
 def test_an_outage_does_not_count_against_the_holder_of_a_lease(store, large, monkeypatch):
@@ -267,7 +288,7 @@ def test_no_credentials_are_no_outage(store, monkeypatch):
 def test_litter_in_a_bucket_changes_nothing(store, tmp_path):
     source = store.upload(littered(copy_of("ranks-fsdp2", tmp_path)), "in")
     obstore.put(store.client, f"{store.prefix}/out.zarr/.DS_Store", b"Bud1")
-    reshard.convert(source, store.url("out.zarr"))
+    reshard.convert(source, store.url("out.zarr"), packed=True)
     assert_same_tensors(reshard.open(store.url("out.zarr")), expected_tensors("ranks-fsdp2"))
 
 

@@ -1,5 +1,6 @@
 """Watching, failing and killing a writer at its storage operations."""
 
+import gc
 import io
 import os
 import threading
@@ -48,6 +49,7 @@ def killed_when(is_due, action):
     child = os.fork()
     if not child:
         status = 1
+        gc.disable()  # a collection would walk, and so copy, all the memory of the test process
         try:
             with storage_operations(lambda number, *_: is_due(number) and os.kill(os.getpid(), 9)):
                 action()

@@ -76,7 +76,8 @@ def _await_bucket(ports, log):
                 opener.open(
                     urllib.request.Request(f"http://{HOST}:{ports['filer.port']}/buckets/{BUCKET}/", method="POST")
                 )
-            obstore.put(client(ports["s3.port"]), "ready", b"x" * 4096)
+            for _ in range(2):  # once it has a volume, it holds up writes until it has been up for 15 seconds
+                obstore.put(client(ports["s3.port"]), "ready", b"x" * 4096)
             return
         except (OSError, obstore.exceptions.BaseError):
             time.sleep(0.5)
