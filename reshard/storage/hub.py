@@ -30,6 +30,7 @@ _RETRIES = 6  # after a failure of the network or the server
 _MAX_WAIT_SECONDS = 15 * 60  # for one request: three of the periods in which the Hub counts them
 _TIMEOUT_SECONDS = 60
 _BLOCK_BYTES, _CACHED_BLOCKS = 256 << 10, 32  # headers and small tensors are read a block at a time
+_CHECK_NAME = "Check the name; for a gated model, run 'hf auth login'."
 
 
 def _response_of(error: Exception) -> tuple[int | None, Mapping[str, str]]:
@@ -46,7 +47,15 @@ def _seconds_to_wait(headers: Mapping[str, str]) -> float | None:
     return max(0, *waits) + 1 if waits else None  # they are rounded to seconds
 
 
-def _ask(name: str, request: Callable[[], T], retries: int = _RETRIES) -> T:
+def _reason(error: Exception, status: int | None, headers: Mapping[str, str]) -> str:
+    """The client's own text for a refusal is long, and links to a page about HTTP."""
+    if status is None:
+        return " ".join(str(error).split())[:300].rstrip(".")
+    said = headers.get("X-Error-Message") or headers.get("X-Error-Code")
+    return f"the Hub answers {status}" + (f" ({said[:300].rstrip('.')})" if said else "")
+
+
+def _ask(name: str, request: Callable[[], T], retries: int = _RETRIES, if_refused: str = _CHECK_NAME) -> T:
     waited, attempts = 0.0, count()
     while True:
         try:
@@ -66,8 +75,9 @@ def _ask(name: str, request: Callable[[], T], retries: int = _RETRIES) -> T:
                     ) from None
                 warn("The Hub's limit on requests is used up. Waiting for its next period.")
             elif not passing or attempt >= retries:
-                step = "Check the network." if passing else "Check the name; for a gated model, run 'hf auth login'."
-                raise ReshardError(f"Cannot read {name}: {' '.join(str(error).split())[:300]} {step}") from None
+                reason = _reason(error, status, headers)
+                step = "Check the network." if passing else if_refused
+                raise ReshardError(f"Cannot read {name}: {reason}. {step}") from None
         time.sleep(pause)
 
 
@@ -80,7 +90,12 @@ class _Repository:
         self.commit = _ask(url, lambda: api.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS), 0).sha
         self.sizes: dict[str, int] = {}
         self.entries: dict[str, list[tuple[str, bool]]] = {"": []}  # of each folder
-        for entry in _ask(url, lambda: list(api.list_repo_tree(name, recursive=True, revision=self.commit))):
+        listing = _ask(
+            f"the list of files of {url}",
+            lambda: list(api.list_repo_tree(name, recursive=True, revision=self.commit)),
+            if_refused=f"Run 'hf download {name} --local-dir DIR', and give that folder.",
+        )
+        for entry in listing:
             folder, _, last = entry.path.rpartition("/")
             self.entries.setdefault(folder, []).append((last, not hasattr(entry, "size")))
             if hasattr(entry, "size"):

@@ -110,6 +110,16 @@ def test_a_refusal_that_lasts_is_one_error(fault, words, pauses, hub):
     assert len(hub.pauses) == pauses
 
 
+def test_a_model_whose_files_cannot_be_listed(hub):
+    hub.fault = once("api", 404, {"X-Error-Message": "No such route."}, after=1)
+    with pytest.raises(reshard.ReshardError) as refusal:
+        reshard.open(URL)
+    assert str(refusal.value) == (
+        f"Cannot read the list of files of {URL}: the Hub answers 404 (No such route). "
+        f"Run 'hf download {MODEL} --local-dir DIR', and give that folder."
+    )
+
+
 def test_a_failure_of_the_cdn_is_retried(hub, tmp_path):
     hub.fault = once("cdn", 502, {}, after=2)
     converts(tmp_path)
