@@ -1,6 +1,7 @@
 """How reshard refuses and warns. A message names the cause and the next step."""
 
 import struct
+import sys
 import warnings
 
 
@@ -78,4 +79,8 @@ _MALFORMED = (
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, ReshardWarning, stacklevel=3)
+    """Python then shows the user's line that called reshard, and none of reshard's own."""
+    level, frame = 2, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("reshard", "contextlib"):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, ReshardWarning, stacklevel=level)

@@ -147,3 +147,9 @@ def test_a_prefix_without_its_dot_does_not_cut_into_other_names(tmp_path):
     save_file({"model.w": torch.ones(1), "model_ema.w": torch.ones(1)}, tmp_path / "in.safetensors")
     with pytest.warns(reshard.ReshardWarning, match="model_ema"):
         assert sorted(reshard.open(tmp_path / "in.safetensors", strip_prefix="model")) == ["model_ema.w", "w"]
+
+
+def test_a_warning_points_at_the_callers_line():
+    with pytest.warns(reshard.ReshardWarning, match="without the prefix") as caught:
+        reshard.open(checkpoint_of("dcp-fsdp2"), strip_prefix="model.")
+    assert {each.filename for each in caught} == {__file__}
