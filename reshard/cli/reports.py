@@ -37,7 +37,24 @@ def print_conversion(result: Conversion) -> None:
     say(f"peak memory  at most {format_size(result.peak_memory)}")
 
 
+def conversion_json(result: Conversion) -> dict[str, Any]:
+    return {key: value for key, value in asdict(result).items() if not key.startswith("_")}
+
+
+def print_average(result: Conversion) -> None:
+    if not result.dry_run:  # which names its sources anyway
+        say(f"Averaged {result.source}.")
+    print_conversion(result)
+
+
+def _config_change(key: str, before: object, after: object) -> str:
+    if isinstance(before, dict | list) or isinstance(after, dict | list):
+        return key
+    return f"{key} ({'unset' if before is None else before} to {'unset' if after is None else after})"
+
+
 def print_export(result: Export) -> None:
+    changes = [_config_change(key, *values) for key, values in result._config_values.items()]
     where = "at the top" if result.model == "." else f"under {result.model!r}"
     found = {
         "model": f"{result.architecture or 'found'} {where}",
@@ -45,7 +62,7 @@ def print_export(result: Export) -> None:
         "checked": f"against {result.checked_against}" if result.checked_against else "no",
         "left out": some(result.left_out, 20),
         "from base": some(result.filled, 3),
-        "config": result.config_changes and f"changed in {some(result.config_changes, 20)}",
+        "config": changes and f"changed in {some(changes, 20)}",
     }
     for label, text in found.items():
         if text:

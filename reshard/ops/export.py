@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Unpack
 
@@ -34,6 +34,7 @@ class Export(Conversion):
     left_out: list[str]  # the source's keys and files
     filled: list[str]  # from the base
     config_changes: list[str]
+    _config_values: dict[str, tuple[object, object]] = field(repr=False)  # before and after, for the report
 
 
 def export(
@@ -113,22 +114,23 @@ def export(
         checked_against=found.checked_against,
         left_out=[*summary(set(source.names) - found.used, found.used), *opened.run_files, *source.left_out()],
         filled=sorted(found.filled),
-        config_changes=changes,
+        config_changes=list(changes),
+        _config_values=changes,
     )
 
 
-def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    changes = []
+def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[object, object]]:
+    changes: dict[str, tuple[object, object]] = {}
     for key in {**old, **new}:
         before, after = old.get(key), new.get(key)
         if key.endswith("_config") and isinstance(before, Mapping) and isinstance(after, Mapping):
-            changes += [f"{key}.{inner}" for inner in _changes(before, after)]
+            changes |= {f"{key}.{inner}": values for inner, values in _changes(before, after).items()}
         elif before != after:
-            changes.append(key)
+            changes[key] = before, after
     return changes
 
 
-def _warn_of_changes(changes: list[str], *, own_tokenizer: bool) -> None:
+def _warn_of_changes(changes: Collection[str], *, own_tokenizer: bool) -> None:
     if (sizes := [key for key in changes if key.endswith("vocab_size")]) and not own_tokenizer:
         warn(
             f"Training changed the vocabulary, and the config's {some(sizes)} now says so. The run saved no "

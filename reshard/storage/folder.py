@@ -7,7 +7,6 @@ from collections.abc import Collection
 
 from reshard.errors import DamagedError
 from reshard.storage.blob import Blob
-from reshard.storage.target import Target as Target
 
 
 class Folder(ABC):

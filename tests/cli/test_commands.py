@@ -125,6 +125,22 @@ def test_a_diff_without_the_conversions_options_points_to_them(tmp_path, cli):
     assert "that conversion's reading options" in outcome.out.splitlines()[-1]
 
 
+def test_an_average_names_the_steps_that_it_took(tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("run")
+    for step in (9, 10, 11):
+        save_file({"w": torch.ones(2)}, f"run/step_{step}.safetensors")
+    shown = cli("average", "run", "mean.zarr", "--last", "2").out
+    assert shown.startswith("Averaged run/step_10.safetensors, run/step_11.safetensors.\nWrote mean.zarr")
+
+
+def test_an_export_shows_the_values_that_it_changed_in_the_config(tmp_path, cli):
+    command = ["export", checkpoint_of("hf-llama"), tmp_path / "out", "--dtype", "bf16", "--dry-run"]
+    assert "changed in dtype (float32 to bfloat16)\n" in cli(*command).out
+    document = json.loads(cli(*command, "--json").out)
+    assert {key: value for key, value in document.items() if "config" in key} == {"config_changes": ["dtype"]}
+
+
 def test_a_table_lines_up_wide_characters(tmp_path, cli):
     save_file({"权重": torch.ones(2), "weight": torch.ones(2)}, tmp_path / "in.safetensors")
     rows = cli("inspect", tmp_path / "in.safetensors").out.splitlines()[-2:]

@@ -220,9 +220,7 @@ def job(moment, store, large, small):
 
 
 @pytest.mark.parametrize(("moment", "kind"), [*zip(MOMENTS, itertools.cycle(["reset", "503"])), ("part", "503")])
-def test_an_outage_that_outlasts_the_clients_retries_and_the_lease_is_ridden_out(
-    moment, kind, store, job, monkeypatch
-):
+def test_an_outage_that_outlasts_the_clients_retries_and_the_lease_is_ridden_out(moment, kind, store, job, monkeypatch):
     monkeypatch.setattr(bucket, "_ROUND_SECONDS", 0.01)
     monkeypatch.setattr(lease, "LEASE_SECONDS", 0.4)
     source, tensors, to = job
