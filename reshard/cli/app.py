@@ -173,7 +173,7 @@ def convert(warnings: HeldWarnings, /, src: str, dst: str, json: bool = False, *
     with progress_display("Converting", warnings) as progress:
         result = reshard.convert(src, dst, progress=progress, **options)
     if json:
-        print_json(reports.conversion_json(result))
+        print_json(asdict(result))
     else:
         reports.print_conversion(result)
     return 0
@@ -206,7 +206,7 @@ def export(warnings: HeldWarnings, /, src: str, dst: str, json: bool = False, **
     with progress_display("Exporting", warnings) as progress:
         result = reshard.export(src, dst, progress=progress, **options)
     if json:
-        print_json(reports.conversion_json(result))
+        print_json(asdict(result))
     else:
         reports.print_export(result)
     return 0
@@ -233,7 +233,7 @@ def average(warnings: HeldWarnings, /, sources: list[str], dst: str, json: bool 
     with progress_display("Averaging", warnings) as progress:
         result = reshard.average(sources, dst, progress=progress, **options)
     if json:
-        print_json(reports.conversion_json(result))
+        print_json(asdict(result))
     else:
         reports.print_average(result)
     return 0

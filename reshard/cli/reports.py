@@ -37,10 +37,6 @@ def print_conversion(result: Conversion) -> None:
     say(f"peak memory  at most {format_size(result.peak_memory)}")
 
 
-def conversion_json(result: Conversion) -> dict[str, Any]:
-    return {key: value for key, value in asdict(result).items() if not key.startswith("_")}
-
-
 def print_average(result: Conversion) -> None:
     if not result.dry_run:  # which names its sources anyway
         say(f"Averaged {result.source}.")

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, ClassVar, Unpack
 
 from reshard.checkpoint.checkpoint import CONFIG
 from reshard.distributed.team import Progress
@@ -34,7 +34,8 @@ class Export(Conversion):
     left_out: list[str]  # the source's keys and files
     filled: list[str]  # from the base
     config_changes: list[str]
-    _config_values: dict[str, tuple[object, object]] = field(repr=False)  # before and after, for the report
+    # Their values before and after, for the command's report. It is no field, as the fields are public.
+    _config_values: ClassVar[Mapping[str, tuple[object, object]]] = {}
 
 
 def export(
@@ -106,7 +107,7 @@ def export(
     folder = apply_precision(replace(found.folder, entries={**found.folder.entries, **inner.entries}), reading)
     changes = _changes(found.config, folder.config() or {})
     _warn_of_changes(changes, own_tokenizer=any(key.startswith(("tokenizer", "vocab")) for key in source.assets))
-    return Export(
+    result = Export(
         **vars(destination.write(replace(folder, left_out=tuple))),
         model=(opened.prefix + found.prefix).removesuffix(".") or TOP_LEVEL,
         architecture=found.architecture,
@@ -115,8 +116,9 @@ def export(
         left_out=[*summary(set(source.names) - found.used, found.used), *opened.run_files, *source.left_out()],
         filled=sorted(found.filled),
         config_changes=list(changes),
-        _config_values=changes,
     )
+    vars(result).update(_config_values=changes)
+    return result
 
 
 def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[object, object]]:
