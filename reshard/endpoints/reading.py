@@ -69,7 +69,7 @@ def other_sources(reading: ReadOptions) -> list[PathLike]:
 
 
 def source_places(path: PathLike, source: Checkpoint, reading: ReadOptions, *, to_file: bool = False) -> list[PathLike]:
-    """What a target must keep apart from. It may lie beside a file that was named, in that file's folder."""
+    """The paths that a target must keep apart from. Where the user has named a file, it may lie beside that."""
     may_lie_beside = os.path.isfile(path) and (to_file or source.format == "hf")
     return [path if may_lie_beside else source.location, *other_sources(reading)]
 

@@ -20,7 +20,11 @@ _BY_NAME = ("include", "exclude", "strip_prefix", "rename", "merge_lora", "recip
 
 
 def _implied_by(target: Format, reading: ReadOptions) -> Format | None:
-    """A folder of models is written whole, unless an option names entries: it means those that ``inspect`` shows."""
+    """The format to try first for this target.
+
+    A folder of several models goes to Hugging Face whole. But an option that names entries means the names that
+    ``inspect`` shows, so then the source is opened as ``inspect`` opens it.
+    """
     if target.name != bundles.HF.name:
         return target if target.on_request else None
     names_kept = any(not pattern.startswith("*") for pattern in patterns(reading.get("keep_dtype")))

@@ -21,6 +21,8 @@ class Unchecked(NamedTuple):
 
 
 class Receipt(msgspec.Struct, array_like=True):
+    """Of one unit. It is a line of the journal, behind its own CRC."""
+
     unit: int
     written: Written
     unchecked: list[Unchecked]

@@ -13,7 +13,7 @@ import numpy as np
 
 from reshard.engine.lookup import fetches, look_up
 from reshard.engine.sink import Sink, Transfer
-from reshard.engine.stats import SourceStats
+from reshard.engine.source_stats import SourceStats
 from reshard.engine.sweeps import sweeps_of
 from reshard.engine.units import Window, WorkUnit, even_units, file_units, windows
 from reshard.storage.target import Target
@@ -57,7 +57,7 @@ class Plan:
 
     @cached_property
     def _needs_no_bands(self) -> bool:
-        """Then no buffer limits a window, and larger ones cost less."""
+        """Whether all is read straight into its place. Then no buffer limits a window, and larger ones cost less."""
         return all(isinstance(transfer.into, np.ndarray) for transfer in self.transfers)
 
     def windows(self, unit: int, band_bytes: int) -> Iterator[Window]:

@@ -58,6 +58,8 @@ class BytesRead:
 
 
 class Request(NamedTuple):
+    """A cut that ``fill`` has noted, and that ``flush`` will read into ``memory``."""
+
     name: str
     source: StoredTensor | StoredArray
     first: int  # a tensor's first number in its index, or an array's offset in its extent
@@ -68,7 +70,7 @@ class Request(NamedTuple):
 
 
 class Reader:
-    """One thread's buffers, and its way to read."""
+    """One thread's buffers, and the reads that it has noted."""
 
     _arena = Arena
     at_once = True  # whether long runs are read without waiting for ``flush``
@@ -279,7 +281,7 @@ def _size(needs: Sequence[tuple[Tensor, Box]]) -> int:
 
 
 def _halves(box: Box, strides: Shape | None = None, block: Shape | None = None) -> list[Box]:
-    """Along the outermost dim that has more than one block. None if there is no such dim."""
+    """Along the outermost dim that has more than one block. Empty if there is no such dim."""
     block = block or (1,) * len(box.lengths)
     dims = [dim for dim, length in enumerate(box.lengths) if length > block[dim]]
     if not dims:

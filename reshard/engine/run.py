@@ -86,10 +86,11 @@ class _Run:
         return resumed
 
     def _outline(self) -> list[object]:
+        """What must be equal on all members that share the units."""
         plan, sizes = self._plan, self._plan.sizes
         if not self._journalled or self._team.size == 1:
             return []
-        # Those that only read may each have a copy of the source.
+        # Members that only read may each have their own copy of the source, whose fingerprint is another.
         return [plan.fingerprint if plan.target else hash((*sizes.values(), len(plan.source.divided_blocks)))]
 
     def _begin(self, resume: bool) -> None:
@@ -180,7 +181,7 @@ class _Run:
         return [block for receipt in (*self._earlier.values(), *self._receipts) for block in receipt.unchecked], largest
 
     def _borrow(self) -> None:
-        """One checksum may cover a stored shard that many ranks each take a part of."""
+        """Takes the CRCs of the parts that other ranks have read of a large block, to be spared reading them."""
         large = {
             (block.extent.blob.name, *block.key[1:], block.extent.crcs[block.number]): block
             for block in self._open

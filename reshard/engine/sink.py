@@ -54,6 +54,8 @@ class Slots(NamedTuple):
 
 
 class Transfer(NamedTuple):
+    """One tensor of a plan, and where its elements go."""
+
     name: str
     tensor: Tensor
     into: Slots | Array | Consumer | None  # an array of its shape, of bits; None if it is only to be read

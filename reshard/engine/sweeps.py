@@ -34,8 +34,8 @@ class Sweep(NamedTuple):
     members: tuple[Transfer, ...]
     shape: Shape
     element_bytes: int  # that all members have for each element of that shape
-    buffer_bytes: int  # that it takes to read those
-    bookkeeping: float  # and to keep track of their shards and slots
+    buffer_bytes: int  # of buffer that reading one such element takes
+    bookkeeping: float  # the bytes for each element that it takes to keep track of shards and slots
     max_gap: int = CHEAP_GAP
     grain: Shape = ()  # the dims that run faster in the source than the last one does, the fastest first
     block: Shape = ()  # a band that cuts through one has it computed twice
@@ -111,7 +111,7 @@ def _alone(transfer: Transfer) -> Sweep:
 
 
 def _computed(tensor: Tensor) -> Computed | None:
-    """What it shows, if that is computed."""
+    """The computed tensor that it is, or is a view of."""
     while isinstance(tensor, View) and len(tensor.inputs) == 1:
         tensor = tensor.inputs[0]
     return tensor if isinstance(tensor, Computed) else None

@@ -25,10 +25,12 @@ _WANTED_UNITS = 1024
 
 
 class Portion(NamedTuple):
+    """The box of a sweep that belongs to one unit."""
+
     sweep: Sweep
     box: Box
     nbytes: int
-    slots: Column | None = None  # if only these take it
+    slots: Column | None = None  # the only slots that it is written to, if not all that it meets
 
 
 WorkUnit = list[Portion]
@@ -74,10 +76,11 @@ def _unit_bytes(sweeps: Iterable[Sweep], least: int) -> int:
     return min(max(total // _WANTED_UNITS, least), MAX_UNIT_BYTES)
 
 
-def _bundled(wholes: Iterable[WorkUnit], unit_bytes: int) -> list[WorkUnit]:
+def _bundled(indivisible: Iterable[WorkUnit], unit_bytes: int) -> list[WorkUnit]:
+    """Joins neighbours into units of about ``unit_bytes``."""
     units: list[WorkUnit] = []
     room = 0.0
-    for portions in wholes:
+    for portions in indivisible:
         size = 0.0
         for sweep, _, nbytes, _ in portions:
             size += nbytes * max(sweep.bookkeeping / sweep.element_bytes, 1)
@@ -141,12 +144,12 @@ def file_units(sweeps: Sequence[Sweep], table: SlotTable, max_open_files: int | 
                         _Placed(offsets[slot], slot, files[slot], rows, member, box)
                     )
     together, least = (max_open_files, MIN_UNIT_BYTES) if max_open_files else (1, 0)
-    wholes = (
+    indivisible = (
         list(_portions(sweeps, [by_file[file] for file in group[start : start + together]]))
         for group in _neighbouring_files(by_file)
         for start in range(0, len(group), together)
     )
-    return _bundled(wholes, _unit_bytes(sweeps, least))
+    return _bundled(indivisible, _unit_bytes(sweeps, least))
 
 
 def _neighbouring_files(by_file: Mapping[int, list[_Placed]]) -> list[list[int]]:

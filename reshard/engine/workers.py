@@ -171,7 +171,7 @@ class Workers:
 
 
 def _apart(bands: list[Band]) -> list[Band]:
-    """To find out where the damage lies: band by band, and then shard by shard."""
+    """Smaller reads that show where the damage lies: each band, or each shard of one. Empty if there are none."""
     if len(bands) > 1:
         return bands
     [band] = bands

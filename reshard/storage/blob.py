@@ -33,7 +33,7 @@ class Blob(ABC):
     def identity(self) -> str:
         """What it is: the same in every process that sees the same storage, and another for any other content.
 
-        By default that is a hash of the content, so a blob that is costly to read must know better.
+        By default that is a hash of the content, so a blob that is costly to read must override this.
         """
         return hashlib.file_digest(BlobFile(self, 0, self.size), "sha256").hexdigest()
 

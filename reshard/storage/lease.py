@@ -47,7 +47,7 @@ class Lease:
             ) from None
 
     def await_lapse(self) -> Holder | None:
-        """The last holder, once it is sure to be gone. Looks count, not time: in an outage, none can renew."""
+        """The last holder, once it is surely gone. It counts looks, not seconds, as nobody can renew in an outage."""
         earlier = self._read(self._bucket)
         for _ in range(_LOOKS if earlier and not earlier.released else 0):
             time.sleep(LEASE_SECONDS / _LOOKS)

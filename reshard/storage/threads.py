@@ -49,7 +49,7 @@ class _Queue(Generic[T]):
 
 
 def share(items: Iterable[T], workers: Sequence[Callable[[T], object]], *, in_step: bool = False) -> None:
-    """Hand out ``items`` in order, each worker on a thread of its own and the first on this one.
+    """Hand out ``items`` (none may be None) in order. Each worker has a thread, and the first has this one.
 
     The first error, or Ctrl-C, stops them all before it is raised. With ``in_step``, an item starts only when all
     that are two rounds before it are done.

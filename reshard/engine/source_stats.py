@@ -1,4 +1,4 @@
-"""What a plan will read, found by reading it in all but the last step. Nothing here touches tensor data."""
+"""What a plan will read, and its hash. The real reader works both out, with its last step, the read, left out."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class _DryVerifier(ChecksumVerifier):
 
 
 class _DryReader(Reader):
-    """Looks up every shard, and hashes the way of every element."""
+    """Looks up every shard, and hashes the steps by which each element would be read."""
 
     _arena, at_once = _DryArena, False
 
@@ -116,8 +116,8 @@ class SourceStats:
         self.nbytes, self.checksummed_bytes = reader.bytes_read.total + unread, reader.bytes_read.checksummed + unread
         self.blobs = list(reader.bytes_read.blobs)
         self.divided_blocks = verifier.divided  # that several units may read parts of, in one order on all workers
-        self._ways = reader.digest.digest()
+        self._steps_digest = reader.digest.digest()
 
     def identity(self) -> bytes:
         """A hash of where every element comes from. Other workers and a resumed run get the same."""
-        return hashlib.sha256(self._ways + ascii([blob.identity for blob in self.blobs]).encode()).digest()
+        return hashlib.sha256(self._steps_digest + ascii([blob.identity for blob in self.blobs]).encode()).digest()
