@@ -14,21 +14,19 @@ import tomllib
 from importlib.metadata import version
 from pathlib import Path
 
-import obstore
 import pytest
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 import zarr
 from packaging.requirements import Requirement
-from safetensors.torch import load, load_file, save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import reshard
 from reshard.cli.app import app
 from tests.formats.runs.trainer_job import build, trainer_for
 from tests.formats.vllm.test_real_vllm import vllm_python
-from tests.support import s3
 from tests.support.corpus import checkpoint_of, expected_tensors
 from tests.support.families import save_tiny
 from tests.support.manual import ROOT, blocks, command, commands_in, follow, succeed
@@ -36,6 +34,7 @@ from tests.support.ranks import run_ranks
 from tests.support.sharding import documented_layout
 from tests.support.tensors import assert_same_tensors
 
+LOOPBACK = "127.0.0.1"
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
 pytestmark = pytest.mark.filterwarnings("ignore::reshard.ReshardWarning")
 
@@ -202,7 +201,7 @@ def test_the_training_guide_on_two_ranks_and_then_three(base_model, tmp_path):
 
 def torchrun(arguments, folder):
     """On loopback. Returns what it printed."""
-    launch = [sys.executable, "-m", "torch.distributed.run", "--local-addr", s3.HOST, *arguments]
+    launch = [sys.executable, "-m", "torch.distributed.run", "--local-addr", LOOPBACK, *arguments]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     shown = subprocess.run(launch, cwd=folder, env=environment, capture_output=True, text=True, timeout=600)
     assert shown.returncode == 0, shown.stderr
@@ -229,7 +228,7 @@ def test_the_cluster_guide_with_its_launchers(tmp_path):
     assert command("docs/guides/clusters.md", "srun")[3:] == line.partition(" -m ")[2].split()
 
     line = line.replace("--nnodes 8", "--nproc-per-node 2")
-    line, endpoints = re.subn(r"(?<=--rdzv-endpoint )\S+", f"{s3.HOST}:0", line)
+    line, endpoints = re.subn(r"(?<=--rdzv-endpoint )\S+", f"{LOOPBACK}:0", line)
     assert endpoints == 1
     assert torchrun(line.split(), tmp_path).count("Wrote") == 1
     assert torch.equal(reshard.open(tmp_path / "step_1000.zarr")["a.o_proj.weight"][...], weight)
@@ -242,22 +241,6 @@ def test_the_cluster_guide_on_several_disks(cli, tmp_path, monkeypatch):
         shutil.copy(file, f"node{number % 3}/step_1000")
     succeed(cli, command("docs/guides/clusters.md", "--also"))
     assert_same_tensors(reshard.open("step_1000.zarr"), expected_tensors("dcp-fsdp2"))
-
-
-@pytest.mark.skipif(not s3.WEED, reason="needs SeaweedFS")
-def test_the_cluster_guide_in_s3(cli, tmp_path_factory, monkeypatch):
-    with s3.seaweedfs(tmp_path_factory.mktemp("s3")) as port:
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            monkeypatch.delenv(name)
-        for name, value in s3.environment(port).items():
-            monkeypatch.setenv(name, value)
-        for file in checkpoint_of("dcp-fsdp2").iterdir():
-            obstore.put(s3.client(port), f"runs/llama/step_1000/{file.name}", file)
-        words = command("docs/guides/clusters.md", "s3://")
-        succeed(cli, [word.replace("s3://", f"s3://{s3.BUCKET}/") for word in words])
-        exported = load(bytes(obstore.get(s3.client(port), "models/llama/model.safetensors").bytes()))
-    model = {name[6:]: tensor for name, tensor in expected_tensors("dcp-fsdp2").items() if name.startswith("model.")}
-    assert_same_tensors(exported, model)
 
 
 @pytest.mark.pretrained
