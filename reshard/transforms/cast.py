@@ -32,7 +32,7 @@ class _Rounding(Computed):
             self._overflowed = True
             warn(
                 f"Some values of {self.name!r} are too large for {self.dtype} and became infinite. Choose a --dtype "
-                "of a wider range, as bf16 has beside fp16."
+                "with a wider range: bf16 has that of fp32."
             )
 
 

@@ -28,7 +28,7 @@ from reshard.checkpoint.tensor import Tensor
 from reshard.engine.arrays import read_array
 from reshard.errors import ReshardError, parsing, warn
 from reshard.text import some
-from reshard.transforms.moves import WITHOUT_OPTIMIZER as WITHOUT_OPTIMIZER
+from reshard.transforms.moves import WITHOUT_OPTIMIZER
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 MEGATRON_MASTERS = ("param", "fp32_param")  # Megatron-Core keeps the masters among the optimizer's state
