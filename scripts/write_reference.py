@@ -134,7 +134,7 @@ def call(name: str) -> str:
 
 
 def fields(result: type) -> list[str]:
-    return [field.name for field in dataclasses.fields(result)]
+    return [field.name for field in dataclasses.fields(result) if not field.name.startswith("_")]
 
 
 def api_page() -> Iterator[str]:
