@@ -21,12 +21,12 @@ _LAYOUT_MODULE = "torch.distributed._mesh_layout"
 
 
 def current_form(device: str) -> DTensorForm:
-    """The fields of torch 2.13. Only their names count: the values are filled in for each rank."""
+    """The fields of torch 2.13 and 2.16: each ignores those that it lacks. A None is filled in for each rank."""
     layout = Global(_LAYOUT_MODULE, "_MeshLayout").instance({"axes": None})
     names = "_rank_map _mesh_dim_names _root_mesh _flatten_rank_map _thread_id _flatten_mapping _dim_group_names"
     mesh_fields = dict.fromkeys([*names.split(), "_rank", "_coordinate_on_dim", "_hash"])
     mesh = Global("torch.distributed.device_mesh", "DeviceMesh").instance(
-        {"_device_type": device.partition(":")[0], "_layout": layout, **mesh_fields}
+        {"_device_type": device.partition(":")[0], "_layout": layout, "_preserve_rank_order": False, **mesh_fields}
     )
     spec_fields = {
         "mesh": mesh,
