@@ -66,10 +66,9 @@ class _Restored(NamedTuple):
 
     missing: set[str]  # by those with hooks
     taken: set[str]  # the other stored names that their hooks have used
-    doubtful_buffers: set[str]
 
     def merged(self, other: _Restored) -> _Restored:
-        return _Restored(*(ours | theirs for ours, theirs in zip(self, other, strict=True)))
+        return _Restored(self.missing | other.missing, self.taken | other.taken)
 
 
 def load(
@@ -146,12 +145,11 @@ class _Load:
             return _Restored(
                 {name for load in matching.modules for name in load.missing},
                 {name for load in matching.modules for name in load.taken},
-                {name for module in matching.state.modules for name in doubtful_buffers(module)},
             )
 
         spare = team.agree("find the shards", prepare, set.intersection)
         bytes_read = reads.run()
-        late, taken, doubtful = team.agree("restore the state", restore, _Restored.merged)
+        late, taken = team.agree("restore the state", restore, _Restored.merged)
         missing, unused = sorted({*missing, *late}, key=natural_order), sorted(spare - taken, key=natural_order)
         if late:
             _check_missing(checkpoint, missing, unused, strict=strict, note=" The other entries are loaded by now.")
@@ -160,7 +158,7 @@ class _Load:
         report = LoadReport(
             checkpoint.location, checkpoint.format, missing, unused, buffers, matching.resized, bytes_read
         )
-        self._warn(report, doubtful)
+        self._warn(report)
         return report
 
     def _match(
@@ -180,7 +178,7 @@ class _Load:
         unused = set(stored.unused() if unclaimed else ())
         return _Findings(missing, unclaimed, unused, self._describer.candidates, identity, options)
 
-    def _warn(self, report: LoadReport, doubtful: set[str]) -> None:
+    def _warn(self, report: LoadReport) -> None:
         state = self._matching.state
         if report.missing:
             warn(f"{report.source} lacks these entries, which keep their values: {some(report.missing)}.")
@@ -194,10 +192,10 @@ class _Load:
                 f"{report.source} has nothing for the empty {some(self._matching.left_empty)}, but has entries that "
                 f"were not loaded: {some(report.unused)}. If they belong there, use the key that they were saved under."
             )
-        if doubtful and self._team.leads:
+        if doubtful := [name for module in state.modules for name in doubtful_buffers(module)]:
             warn(
-                f"No checkpoint holds the non-persistent buffers {some(sorted(doubtful, key=natural_order))}. If the "
-                "model was built on the meta device, they hold garbage after to_empty: compute them again."
+                f"No checkpoint holds the non-persistent buffers {some(doubtful)}. If the model was built on the "
+                "meta device, they hold garbage after to_empty: compute them again."
             )
         for doubt in self._matching.doubts():
             warn(doubt)

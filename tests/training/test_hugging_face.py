@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
@@ -28,8 +27,8 @@ def load_and_export(source, export):
         fully_shard(module)
     model.to_empty(device="cpu")
     model.model.rotary_emb.inv_freq.zero_()  # as what to_empty leaves could be right by chance
-    report, warned = said(reshard.load, {"model": model}, source)
-    assert ("non-persistent buffers model.model.rotary_emb.inv_freq" in warned) == (dist.get_rank() == 0)
+    with pytest.warns(reshard.ReshardWarning, match="non-persistent buffers model.model.rotary_emb.inv_freq"):
+        report = reshard.load({"model": model}, source)
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
     assert said(reshard.load, {"model": model}, source)[1] == ""
     loss = loss_of(model)
