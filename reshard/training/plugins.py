@@ -16,9 +16,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.planner import LoadItemType, WriteItem, WriteItemType
+from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.tensor import DTensor
 from torch.futures import Future
+from torch.utils._pytree import tree_map_only
 
 from reshard.checkpoint.roles import group_settings
 from reshard.checkpoint.tensor import crop
@@ -94,6 +96,11 @@ def _box(offsets: Any, lengths: Any) -> Box:
     return Box(tuple(offsets), tuple(lengths))
 
 
+def _apart_from_training(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of a placed tensor would lose the fields by which it is refused."""
+    return tensor.detach().clone() if tensor.device.type == "cpu" and not is_placed(tensor) else tensor
+
+
 class _Located:
     """torch may use a plug-in long after it was made, and on another thread."""
 
@@ -123,6 +130,16 @@ class StorageWriter(_Located, dcp.StorageWriter):
     ) -> None:
         self.checkpoint_id, self._overwrite, self._replicas = path, overwrite, replicas
         self._held: list[WriteItem] = []
+
+    if torch.__version__ < "2.7":
+        # Its async_save copies no tensor that is on the CPU, such as Adam's step, and so would save later values.
+        _synchronize_after_execute = should_synchronize_after_execute = False
+
+        def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+            return BlockingAsyncStager().stage(tree_map_only(torch.Tensor, _apart_from_training, state_dict))
+
+        def synchronize_staging(self) -> None:
+            pass
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True):
