@@ -1,5 +1,6 @@
 """Jobs that are started apart, each with a process group of its own, and share nothing but a store."""
 
+import socket
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -43,6 +44,13 @@ def in_threads(*functions):
     store = dist.HashStore()
     with ThreadPoolExecutor(len(functions)) as pool:
         return [job.result() for job in [pool.submit(function, store) for function in functions]]
+
+
+def loopback_store():
+    """A TCPStore's server. Left to itself it would listen on all interfaces."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address, with_libuv = listener.getsockname(), torch.__version__ >= "2.9"  # which took no socket before
+        return dist.TCPStore(*address, is_master=True, master_listen_fd=listener.detach(), use_libuv=with_libuv)
 
 
 def weights(name, shape, version=1, dtype=torch.float32):

@@ -79,12 +79,13 @@ def exit_codes(processes, timeout, *, until_failure=False):
 
 
 def _let_fsdp2_train_on_the_cpu():
-    """Its streams get two methods that do nothing. It then sums and divides, as for float16: gloo cannot average."""
+    """As torch 2.6 cannot: its CPU streams lack two methods, gloo has no average, and a gather counts as a change."""
     from torch.distributed.fsdp._fully_shard import _fsdp_collectives as collectives
 
-    torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
-    factors = collectives._get_gradient_divide_factors
+    torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: torch.cpu.Event()
+    factors, split = collectives._get_gradient_divide_factors, torch.split_with_sizes_copy
     collectives._get_gradient_divide_factors = lambda shards, copies, _: factors(shards, copies, torch.float16)
+    torch.split_with_sizes_copy = lambda *given, dim, out: split(*given, dim=dim, out=[part.data for part in out])
 
 
 def _rank_main(function, arguments, rank, world_size, folder, timeout, part_together):

@@ -7,10 +7,12 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
+from torch.optim.swa_utils import SWALR
 
 import reshard
 
 FORMATS = ("zarr", "dcp", "torch")
+SWALR_NEEDS_PICKLE = "state_dict" not in vars(SWALR)  # in older torch, its state holds a function
 
 
 def exactly(value, name=""):

@@ -99,6 +99,8 @@ def recipe(seed):
         features -= {"amp"}
     if resumed_as == "pipeline" and "hooks" in features:  # only a weight's stored name shows its stage
         features -= {"late average"}
+    if scheduler is rates.SequentialLR and torch.__version__ < "2.10":  # which makes one tensor of lr and initial_lr
+        features -= {"tensor rate"}
     return Recipe(seed, kind, scheduler, saved_as, resumed_as, tuple(sorted(features)))
 
 

@@ -14,7 +14,7 @@ from torch import optim
 
 import reshard
 from tests.support.ranks import run_ranks
-from tests.support.resuming import FORMATS, exactly, said
+from tests.support.resuming import FORMATS, SWALR_NEEDS_PICKLE, exactly, said
 from tests.training.generated import FEATURES, OPTIMIZERS, PARALLEL, SAVED_STEPS, SCHEDULERS, Job, recipe
 
 RECIPES = [recipe(seed) for seed in range(*map(int, os.environ.get("RESHARD_TEST_SEEDS", "0:20").split(":")))]
@@ -40,7 +40,7 @@ def differences(recipe, folder, formats):
     expected, found = course(Job(recipe, resumed=True).resume_by_torch(stages)), {}
     for to in formats:
         job = Job(recipe, resumed=True, rate=0.3)
-        _, warned = said(reshard.load, job.state, folder / f"{recipe.seed}-{to}")
+        _, warned = said(reshard.load, job.state, folder / f"{recipe.seed}-{to}", allow_pickle=SWALR_NEEDS_PICKLE)
         own = course(job) | ({"warnings": warned} if warned else {})
         keys = sorted(own.keys() | expected.keys())
         found |= {(to, key): (own.get(key), expected.get(key)) for key in keys if own.get(key) != expected.get(key)}

@@ -122,6 +122,7 @@ def test_the_plug_ins(runs):
     assert (b / "out/zarr.json").exists()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="this torch gives the path anew on the calling thread")
 def test_torchs_async_save_repeats_the_path_from_its_thread(runs):
     a, b = runs
     writer = reshard.StorageWriter("out")

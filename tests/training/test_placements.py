@@ -38,6 +38,7 @@ EXPECTED = {
         }.items()
     )
 }
+FACTORS = {"sum": (4, 6), "max": (3, 4)} | ({"avg": (2, 3)} if torch.__version__ >= "2.9" else {})  # as gloo can reduce
 MOSAIC = [((0, 0), (2, 6)), ((2, 0), (4, 1)), ((2, 1), (1, 5)), ((3, 1), (3, 5))]
 
 
@@ -119,7 +120,7 @@ def on_four_ranks(folder):
         found[name] = {name: locals_of(value) for name, value in fresh.items()}
 
     parts = torch.arange(12.0).reshape(2, 6) * (rank + 1)
-    partial = {op: DTensor.from_local(parts, mesh, [Partial(op), Shard(0)]) for op in ("sum", "avg", "max")}
+    partial = {op: DTensor.from_local(parts, mesh, [Partial(op), Shard(0)]) for op in FACTORS}
     reshard.save(partial, folder / "partial")
     assert torch.equal(partial["sum"].to_local(), torch.arange(12.0).reshape(2, 6) * (rank + 1))
     found["into partial"] = error_of(reshard.load, partial, folder / "partial")
@@ -187,8 +188,7 @@ def test_only_shards_on_no_regular_grid_are_packed(ranks):
 
 def test_a_partial_tensor_reads_back_reduced(ranks):
     base = torch.arange(12.0).reshape(2, 6)
-    factors = {"sum": (4, 6), "avg": (2, 3), "max": (3, 4)}
-    expected = {op: torch.cat([base * factor for factor in pair]) for op, pair in factors.items()}
+    expected = {op: torch.cat([base * factor for factor in pair]) for op, pair in FACTORS.items()}
     assert_same_tensors(reshard.open(ranks[0] / "partial"), expected)
 
 

@@ -14,7 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import reshard
 from reshard import ReshardError
-from tests.support.resuming import FORMATS, assert_resumes_as_by_torch, exactly, said, seeded, step
+from tests.support.resuming import FORMATS, SWALR_NEEDS_PICKLE, assert_resumes_as_by_torch, exactly, said, seeded, step
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -178,14 +178,18 @@ def test_weight_averaging_resumes(tmp_path):
         step(state)
         state["averaged"].update_parameters(state["model"])
 
-    assert_resumes_as_by_torch(tmp_path, build, train)
+    assert_resumes_as_by_torch(tmp_path, build, train, allow_pickle=SWALR_NEEDS_PICKLE)
 
 
 def test_the_state_of_another_scheduler_is_refused_by_name(tmp_path):
     """Lightning-AI/pytorch-lightning#11665"""
     reshard.save(trained(job(scheduler=lambda o: swa_utils.SWALR(o, 0.05))), tmp_path / "saved")
     with pytest.raises(ReshardError, match=r"scheduler.*lr_lambdas"):
-        reshard.load(job(scheduler=lambda o: lr_scheduler.LambdaLR(o, lambda _: 1)), tmp_path / "saved")
+        reshard.load(
+            job(scheduler=lambda o: lr_scheduler.LambdaLR(o, lambda _: 1)),
+            tmp_path / "saved",
+            allow_pickle=SWALR_NEEDS_PICKLE,
+        )
 
 
 def test_a_plateau_is_counted_on(tmp_path):

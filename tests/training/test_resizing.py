@@ -175,6 +175,8 @@ def table(values):
 
 @situation
 def local_shards_wrapper(folder):
+    if torch.__version__ < "2.8":  # whose DTensor.from_local takes no wrapper of several shards
+        return
     if saving():
         dcp.save(table(TABLE)[0], checkpoint_id=folder / "by dcp")
         reshard.save(table(TABLE)[0], folder / "ours")

@@ -31,6 +31,8 @@ def blank(tensors):
 
 @pytest.mark.parametrize("case", ["dcp-zoo", "dcp-fsdp2-tp", "hf-llama", "torch-save-zoo"])
 def test_real_checkpoints_load_and_save_bit_for_bit(case, tmp_path):
+    if case.endswith("zoo") and not hasattr(torch, "float8_e8m0fnu"):
+        pytest.skip("this torch has no float8_e8m0fnu")
     expected = expected_tensors(case)
     state = blank(expected)
     reshard.load(state, checkpoint_of(case))

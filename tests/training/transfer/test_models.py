@@ -1,6 +1,5 @@
 """Models of transformers, whose names on disk and in memory differ, and the guide's examples."""
 
-import socket
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +9,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import reshard
-from tests.support.jobs import in_threads
+from tests.support.jobs import in_threads, loopback_store
 from tests.support.manual import blocks
 from tests.support.tensors import assert_same_tensors
 from tests.support.tiny import tiny
@@ -39,16 +38,16 @@ def test_a_model_under_either_of_its_namings(architecture, tmp_path):
 
 def test_the_guide(tmp_path, monkeypatch):
     trainer, generator, streaming = (text for _, text in blocks("docs/guides/transfers.md", "python"))
-    listener, trained, seen = socket.create_server(("127.0.0.1", 0)), [], []
+    server, trained, seen = loopback_store(), [], []
 
     def store_on_loopback(host, port, is_master=False):
-        return dist.TCPStore(host, port, is_master=is_master, master_listen_fd=listener.detach() if is_master else None)
+        return server if is_master else dist.TCPStore(host, port)
 
     def train(model):
         trained.append(nn.init.normal_(model.weight).detach().bfloat16())
 
     names = {"reshard": reshard, "dist": SimpleNamespace(TCPStore=store_on_loopback), "rank": 0, "steps": 3}
-    names |= {"host": "127.0.0.1", "port": listener.getsockname()[1], "train": train}
+    names |= {"host": "127.0.0.1", "port": server.port, "train": train}
     names |= {"generate": lambda model: seen.append(model.weight.detach().clone())}
     sending, receiving = (names | {"model": nn.Linear(4, 3, dtype=dtype)} for dtype in (torch.float32, torch.bfloat16))
     in_threads(lambda _: exec(trainer, sending), lambda _: exec(generator, receiving))

@@ -19,7 +19,15 @@ from tests.support.training import Job, error_of
 
 @pytest.mark.parametrize("case", ["dcp-fsdp2-tp", "ranks-partial", "torch-save-zoo"])
 def test_a_checkpoint_of_any_format(case):
+    if case.endswith("zoo") and not hasattr(torch, "float8_e8m0fnu"):
+        pytest.skip("this torch has no float8_e8m0fnu")
     assert_same_tensors(dict(reshard.stream(checkpoint_of(case))), expected_tensors(case))
+
+
+def test_a_dtype_that_torch_lacks_is_refused_by_name_before_the_first_tensor(monkeypatch):
+    monkeypatch.delattr(torch, "float8_e8m0fnu", raising=False)
+    with pytest.raises(reshard.ReshardError, match=r"Cannot stream the tensor '.+'.*has no dtype float8_e8m0fnu"):
+        reshard.stream(checkpoint_of("torch-save-zoo"))
 
 
 def test_reading_options_apply():

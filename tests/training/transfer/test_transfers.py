@@ -3,7 +3,6 @@
 import gc
 import pickle
 import random
-import socket
 import weakref
 from functools import cache
 from pathlib import Path
@@ -17,7 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import reshard
 from reshard.distributed.exchange import Exchange
-from tests.support.jobs import Ranks, assert_holds, cut, fill, in_threads, local, run_jobs, weights
+from tests.support.jobs import Ranks, assert_holds, cut, fill, in_threads, local, loopback_store, run_jobs, weights
 from tests.support.ranks import needs_fsdp2_on_the_cpu, run_pythons
 from tests.support.tensors import assert_same_tensors
 from tests.support.training import Job
@@ -163,7 +162,7 @@ def send_through_recipes(store):
     mesh, ask, asked = init_device_mesh("cpu", (3,)), Exchange.ask, set()
     Exchange.ask = lambda *arguments: (asked.add((tangled, side)), ask(*arguments))
     for tangled, side, delta in RECIPE_CASES:
-        state = {name: cut(tensor, mesh, [Shard(name == "v")]) for name, tensor in stored(0).items()}
+        state = {name: cut(tensor, mesh, [Shard(int(name == "v"))]) for name, tensor in stored(0).items()}
         with reshard.Sender(state, store, delta=delta, **reading_of(tangled) if side == "sender" else {}) as sender:
             for version in (1, 2):
                 fill(state, stored(version))
@@ -334,14 +333,12 @@ def test_a_tie_that_is_undone_between_versions():
 
 def test_over_a_tcp_store_into_inference_tensors_with_every_bit_pattern():
     patterns = torch.arange(1 << 16, dtype=torch.int32).to(torch.int16).view(torch.bfloat16).view(256, 256)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-        server = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    server = loopback_store()
     with torch.inference_mode():
         state = {"w": torch.zeros(256, 256, dtype=torch.bfloat16).T}
     in_threads(
         lambda _: reshard.Sender({"w": patterns}, server, timeout=60).send(),
-        lambda _: reshard.Receiver(state, dist.TCPStore("127.0.0.1", port), timeout=60).receive(),
+        lambda _: reshard.Receiver(state, dist.TCPStore("127.0.0.1", server.port), timeout=60).receive(),
     )
     assert_same_tensors(state, {"w": patterns})
 
