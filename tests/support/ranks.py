@@ -28,6 +28,7 @@ _ROOT = Path(__file__).parents[2]
 _OUR_MODULES = [".".join(file.relative_to(_ROOT).with_suffix("").parts) for file in _ROOT.glob("reshard/**/[!_]*.py")]
 
 _lock = threading.Lock()  # multiprocessing loses an exit code if two threads look at its processes at once
+_groups = []  # never freed: torch 2.6 then waits for gloo's threads while it holds the GIL, which they may need
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
@@ -99,6 +100,7 @@ def _rank_main(function, arguments, rank, world_size, folder, timeout, part_toge
         result = function(*arguments)
         if part_together:
             dist.barrier()
+            _groups.extend(dist.distributed_c10d._world.pg_map)
             dist.destroy_process_group()
         (folder / f"result-{rank}").write_bytes(pickle.dumps(result))
     except BaseException:
