@@ -41,7 +41,7 @@ def based(architecture=LLAMA, **changes):
 def export(state, **options):
     """Through DCP, which records no ties."""
     shutil.rmtree("step", ignore_errors=True)
-    dcp.save(state, checkpoint_id="step", no_dist=True)
+    dcp.save(state, checkpoint_id="step")
     return reshard.export("step", "out", **{"base": "base", "overwrite": True} | options)
 
 

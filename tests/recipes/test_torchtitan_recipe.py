@@ -9,7 +9,6 @@ from safetensors.torch import load_file, save_file
 import reshard
 from tests.support.families import save_tiny
 from tests.support.models import meta_weights, pretrained
-from tests.support.quantized import assert_within_a_step, fp8_block
 from tests.support.tensors import assert_same_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::reshard.ReshardWarning")
@@ -47,6 +46,9 @@ def test_a_whole_run_needs_no_filters_and_a_trained_balance_is_refused(tmp_path)
 
 
 def test_an_fp8_release_is_dequantised_on_its_way(tmp_path):
+    pytest.importorskip("compressed_tensors", reason="compressed-tensors needs torch 2.10")
+    from tests.support.quantized import assert_within_a_step, fp8_block
+
     save_tiny("deepseek_v3", tmp_path)
     stored = load_file(tmp_path / "model.safetensors")
     layers = {n.removesuffix("weight"): fp8_block(*t.shape, block=(8, 16)) for n, t in stored.items() if "proj" in n}
