@@ -41,6 +41,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::reshard.ReshardWarning")
 
 @pytest.fixture(scope="module")
 def demo_folder(tmp_path_factory):
+    if torch.__version__ < "2.7":
+        pytest.skip("this torch's FSDP2 trains only on GPUs")
     folder = tmp_path_factory.mktemp("demo")
     environment = os.environ | {"DEMO_ENV": sys.prefix}
     shown = subprocess.run([ROOT / "scripts/demo", folder], env=environment, capture_output=True, text=True)
@@ -220,10 +222,11 @@ def test_the_training_guide_under_torchrun(base_model, tmp_path):
     assert {name: len(head.shards) for name, head in saved.items()} == {"step_1000": 2, "step_2000": 2, "step_3000": 3}
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_the_cluster_guide_with_its_launchers(tmp_path):
     """Two workers on this machine stand in for eight nodes. srun is not here, but is to start the same command."""
     weight = torch.arange(128 * 64.0).reshape(128, 64)
-    dcp.save({"a.o_proj.weight": weight}, checkpoint_id=tmp_path / "step_1000", no_dist=True)
+    dcp.save({"a.o_proj.weight": weight}, checkpoint_id=tmp_path / "step_1000")
     line = " ".join(command("docs/guides/clusters.md", "torchrun")[1:])
     assert command("docs/guides/clusters.md", "srun")[3:] == line.partition(" -m ")[2].split()
 

@@ -11,7 +11,7 @@ from tests.support.manual import blocks, follow
 def test_the_guide_runs_as_it_is_printed(cli):
     model = trained(loaded(save_base("base_model")), **ATTENTION)
     model.save_pretrained("adapter")
-    dcp.save({"model": model.state_dict()}, checkpoint_id="lora_step_100", no_dist=True)
+    dcp.save({"model": model.state_dict()}, checkpoint_id="lora_step_100")
     for step in (700, 800, 900, 1000):
         shaken(loaded("base_model")).save_pretrained(f"run/step_{step}")
     torch.save({"model.norm.weight": torch.zeros(16)}, "trained_layers.pt")

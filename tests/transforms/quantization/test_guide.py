@@ -10,9 +10,10 @@ from tests.transforms.quantization.models import assert_near, expanded, save_wid
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_the_guide(cli, tmp_path, monkeypatch):
+    pytest.importorskip("compressed_tensors", minversion="0.15")
     monkeypatch.chdir(tmp_path)
     model = save_wide("llama", "base_model")
-    dcp.save({"model": model.state_dict()}, checkpoint_id="step_100", no_dist=True)
+    dcp.save({"model": model.state_dict()}, checkpoint_id="step_100")
     follow(cli, blocks("docs/guides/quantization.md", "sh", "python"), reshard=reshard, model=model)
     for folder in ("tuned_nvfp4", "model_mxfp4", "trained_fp8"):
         assert_near(expanded("llama", folder), model, 0.14)
