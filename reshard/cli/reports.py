@@ -50,7 +50,7 @@ def _config_change(key: str, before: object, after: object) -> str:
 
 
 def print_export(result: Export) -> None:
-    changes = [_config_change(key, *values) for key, values in result._config_values.items()]
+    changes = [_config_change(key, *values) for key, values in result.config_changes.items()]
     where = "at the top" if result.model == "." else f"under {result.model!r}"
     found = {
         "model": f"{result.architecture or 'found'} {where}",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Unpack
+from typing import Any, Unpack
 
 from reshard.checkpoint.checkpoint import CONFIG
 from reshard.distributed.team import Progress
@@ -33,9 +33,7 @@ class Export(Conversion):
     checked_against: str | None
     left_out: list[str]  # the source's keys and files
     filled: list[str]  # from the base
-    config_changes: list[str]
-    # Their values before and after, for the command's report. It is no field, as the fields are public.
-    _config_values: ClassVar[Mapping[str, tuple[object, object]]] = {}
+    config_changes: dict[str, tuple[object, object]]  # each key's old and new value, with None for none
 
 
 def export(
@@ -107,7 +105,7 @@ def export(
     folder = apply_precision(replace(found.folder, entries={**found.folder.entries, **inner.entries}), reading)
     changes = _changes(found.config, folder.config() or {})
     _warn_of_changes(changes, own_tokenizer=any(key.startswith(("tokenizer", "vocab")) for key in source.assets))
-    result = Export(
+    return Export(
         **vars(destination.write(replace(folder, left_out=tuple))),
         model=(opened.prefix + found.prefix).removesuffix(".") or TOP_LEVEL,
         architecture=found.architecture,
@@ -115,10 +113,8 @@ def export(
         checked_against=found.checked_against,
         left_out=[*summary(set(source.names) - found.used, found.used), *opened.run_files, *source.left_out()],
         filled=sorted(found.filled),
-        config_changes=list(changes),
+        config_changes=changes,
     )
-    vars(result).update(_config_values=changes)
-    return result
 
 
 def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[object, object]]:

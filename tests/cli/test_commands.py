@@ -137,8 +137,7 @@ def test_an_average_names_the_steps_that_it_took(tmp_path, cli, monkeypatch):
 def test_an_export_shows_the_values_that_it_changed_in_the_config(tmp_path, cli):
     command = ["export", checkpoint_of("hf-llama"), tmp_path / "out", "--dtype", "bf16", "--dry-run"]
     assert "changed in dtype (float32 to bfloat16)\n" in cli(*command).out
-    document = json.loads(cli(*command, "--json").out)
-    assert {key: value for key, value in document.items() if "config" in key} == {"config_changes": ["dtype"]}
+    assert json.loads(cli(*command, "--json").out)["config_changes"] == {"dtype": ["float32", "bfloat16"]}
 
 
 def test_a_table_lines_up_wide_characters(tmp_path, cli):

@@ -302,7 +302,7 @@ def test_a_head_that_was_trained_apart_unties_the_config(architecture):
     head = model.get_output_embeddings()
     head.weight = nn.Parameter(head.weight.detach().clone())
     head.weight.data[-1, -1] += 1
-    assert export({"model": model.state_dict()}).config_changes == ["tie_word_embeddings"]
+    assert list(export({"model": model.state_dict()}).config_changes) == ["tie_word_embeddings"]
     assert_is(model)
 
 
@@ -318,7 +318,7 @@ def test_a_head_that_training_tied_ties_the_config():
     model = based()
     model.lm_head.weight = model.model.embed_tokens.weight
     torch.save({"model": model.state_dict()}, "step.pt")
-    assert reshard.export("step.pt", "out", base="base").config_changes == ["tie_word_embeddings"]
+    assert list(reshard.export("step.pt", "out", base="base").config_changes) == ["tie_word_embeddings"]
     assert_is(model)
 
 
@@ -338,7 +338,7 @@ def test_a_quantised_base_leaves_no_trace_in_a_plain_export():
         weights[name], weights[f"{name}_scale_inv"] = weights[name].to(torch.float8_e4m3fn), torch.ones(1, 1)
     save_file(weights, "base/model.safetensors", {"format": "pt"})
     edit_config("base", quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
-    assert export({"model": model.state_dict()}).config_changes == ["quantization_config"]
+    assert list(export({"model": model.state_dict()}).config_changes) == ["quantization_config"]
     assert_is(model)
 
     reshard.export("base", "again")

@@ -56,7 +56,7 @@ def test_a_run_is_quantised_under_the_names_on_disk(family, scheme, base):
 def test_a_release_is_dequantised_or_kept(family, scheme):
     released(family, scheme)
     result = reshard.export("release", "back", dequantize=True)
-    assert (result.left_out, result.config_changes) == ([], ["quantization_config"])
+    assert (result.left_out, list(result.config_changes)) == ([], ["quantization_config"])
     assert_near(loaded(family, "back"), expanded(family, "release"), 2**-8)
     assert not reshard.export("release", "out").left_out
     assert_is_the_release()
