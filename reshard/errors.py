@@ -4,6 +4,8 @@ import struct
 import sys
 import warnings
 
+import msgspec
+
 
 class ReshardError(Exception):
     """Any refusal."""
@@ -74,6 +76,7 @@ _MALFORMED = (
     StopIteration,
     TypeError,
     ValueError,
+    msgspec.DecodeError,  # no ValueError in msgspec 0.19
     struct.error,
 )
 

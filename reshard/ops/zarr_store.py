@@ -67,6 +67,7 @@ class _Array(NamedTuple):
 
 class CheckpointStore(Store):
     supports_writes = False
+    supports_partial_writes = False  # zarr 3.1.0 asks for this and for set_partial_values
     supports_deletes = False
     supports_listing = True
 
@@ -156,6 +157,9 @@ class CheckpointStore(Store):
         return len(found) if isinstance(found, bytes) else prod(found[0].chunk_shape) * found[0].tensor.dtype.itemsize
 
     async def set(self, key: str, value: Buffer) -> None:
+        self._check_writable()
+
+    async def set_partial_values(self, key_start_values: object) -> None:
         self._check_writable()
 
     async def delete(self, key: str) -> None:

@@ -12,11 +12,12 @@ import sysconfig
 import click
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from reshard.cli.app import app
-from tests.support.corpus import checkpoint_of, copy_of, expected_tensors
+from tests.support.corpus import CORPUS, checkpoint_of, copy_of, expected_tensors
 from tests.support.manual import ROOT
 from tests.support.tensors import assert_same_tensors
 
@@ -177,7 +178,7 @@ def test_inspect_draws_the_shard_map(cli):
 
 @pytest.mark.parametrize("case", ["dcp-zoo", "dcp-sharded-tensor"])
 def test_inspect_shows_any_tensor(case, cli):
-    for name in expected_tensors(case):
+    for name in safe_open(CORPUS / case / "expected.safetensors", "pt").keys():  # noqa: SIM118
         outcome = cli("inspect", checkpoint_of(case), "--tensor", name)
         assert (outcome.status, outcome.out.splitlines()[0]) == (0, name)
 

@@ -205,10 +205,15 @@ def test_data_files_that_are_newer_than_the_opening(has_inodes, tmp_path, monkey
             tensor[...]
 
 
-@pytest.mark.parametrize("options", [{}, {"_extensions": [dcp._extension.ZStandard()]}], ids=["plain", "zstd"])
+def zstd():
+    extensions = pytest.importorskip("torch.distributed.checkpoint._extension", reason="this torch's DCP has no zstd")
+    return {"_extensions": [extensions.ZStandard()]}
+
+
+@pytest.mark.parametrize("options", [dict, zstd], ids=["plain", "zstd"])
 def test_an_object_that_is_read_late(options, tmp_path):
     for step in (1, 2):
-        writer = dcp.FileSystemWriter(tmp_path / str(step), **options)
+        writer = dcp.FileSystemWriter(tmp_path / str(step), **options())
         dcp.save({"w": torch.ones(2), "step": step}, storage_writer=writer, no_dist=True)
     opened = reshard.open(tmp_path / "1")
     opened["w"][...]  # which leaves the file open
@@ -296,7 +301,7 @@ def test_ranks_that_follow_a_link_to_different_steps_are_refused(tmp_path):
 
 
 def test_each_file_is_checked_once_however_many_streams_it_holds(tmp_path, monkeypatch):
-    writer = dcp.FileSystemWriter(tmp_path / "in", _extensions=[dcp._extension.ZStandard()])
+    writer = dcp.FileSystemWriter(tmp_path / "in", **zstd())
     state = {f"w{i}": torch.ones(8) for i in range(100)}
     dcp.save(state, storage_writer=writer, no_dist=True)
     opened, real = [], os.open

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.distributed import _pycute
 
 from reshard import Mesh, ReshardError
 from reshard.sharding import nested
@@ -27,25 +26,30 @@ def assert_ranks(mesh, expected):
     assert Mesh.from_json(mesh.to_json()) == mesh
 
 
+@pytest.fixture(scope="module")
+def pycute():
+    return pytest.importorskip("torch.distributed._pycute", reason="this torch has no CuTe arithmetic")
+
+
 @settings(max_examples=40)
 @given(nested_shapes, st.integers(1, 3))
-def test_nested_arithmetic_matches_torch(shape, step):
+def test_nested_arithmetic_matches_torch(pycute, shape, step):
     stride = nested.suffix_product(shape, step)
-    assert nested.product(shape) == _pycute.product(shape)
-    assert stride == _pycute.suffix_product(shape, step)
-    assert nested.inner_product(shape, stride) == _pycute.inner_product(shape, stride)
+    assert nested.product(shape) == pycute.product(shape)
+    assert stride == pycute.suffix_product(shape, step)
+    assert nested.inner_product(shape, stride) == pycute.inner_product(shape, stride)
     for index in range(nested.product(shape)):
         coordinate = nested.idx2crd(index, shape)
-        assert coordinate == _pycute.idx2crd(index, shape)
+        assert coordinate == pycute.idx2crd(index, shape)
         assert nested.crd2idx(coordinate, shape) == index
-        assert nested.crd2idx(coordinate, shape, stride) == _pycute.crd2idx(coordinate, shape, stride)
-        assert nested.crd2idx(index, shape, stride) == _pycute.crd2idx(index, shape, stride)
+        assert nested.crd2idx(coordinate, shape, stride) == pycute.crd2idx(coordinate, shape, stride)
+        assert nested.crd2idx(index, shape, stride) == pycute.crd2idx(index, shape, stride)
 
 
 @given(nested_shapes, st.integers(1, 12))
-def test_shape_div_matches_torch(shape, divisor):
+def test_shape_div_matches_torch(pycute, shape, divisor):
     try:
-        expected = _pycute.shape_div(shape, divisor)
+        expected = pycute.shape_div(shape, divisor)
     except AssertionError:
         with pytest.raises(ReshardError, match="divides"):
             nested.shape_div(shape, divisor)
