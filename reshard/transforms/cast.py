@@ -69,7 +69,7 @@ def cast(tensor: Tensor, dtype: DType, name: str) -> Tensor:
         tensor = copy(tensor) if isinstance(tensor, Rounded) else tensor.with_inputs(lambda t: cast(t, dtype, name))
         tensor.dtype = dtype
         return tensor
-    # torch goes through float32, which can round twice, and so must we to give the same bits.
+    # By way of float32, as torch has long gone. Only a double can round twice there, which torch 2.16 avoids.
     if _FLOAT32 not in (tensor.dtype, dtype):
         tensor = _Cast(tensor, _FLOAT32, name)
     return _Cast(tensor, dtype, name)

@@ -38,7 +38,7 @@ def files(*states):
 @pytest.mark.parametrize("weights", [None, [1, 1, 2], [3, 0, 4]])
 def test_sources_of_any_format_and_layout(dtype, weights):
     a, b, c = states(3, dtype)
-    dcp.save(a, checkpoint_id="a", no_dist=True)
+    dcp.save(a, checkpoint_id="a")
     torch.save({name: tensor.t().contiguous().t() for name, tensor in b.items()}, "b.pt")
     reshard.convert(c, "c.zarr", mesh="dp=3,tp=2")
     reshard.average(["a", "b.pt", "c.zarr"], "out.safetensors", weights=weights, max_memory="1MiB")
@@ -100,7 +100,7 @@ def test_no_frameworks_optimizer_stays(case):
 @pytest.mark.parametrize("key", ["model", "net"])
 def test_transformers_loads_the_mean_of_a_folder_and_a_state_dict(key):
     first, second = loaded(save_base("first", tie_word_embeddings=True)), shaken(loaded("first"))
-    dcp.save({key: second.state_dict()}, checkpoint_id="second", no_dist=True)
+    dcp.save({key: second.state_dict()}, checkpoint_id="second")
     reshard.average(["first", "second"], "out", to="hf", strip_prefix=key)
     first.load_state_dict(mean_of([first.state_dict(), second.state_dict()], [1, 1], torch.float32))
     assert_same_logits(loaded("out"), first)

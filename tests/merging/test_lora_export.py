@@ -65,7 +65,7 @@ def test_a_training_checkpoint_gives_the_model_or_the_adapter(base, settings):
     model(TOKENS, labels=TOKENS).loss.backward()
     optimizer.step()
     weights, moments = get_state_dict(model, optimizer)
-    dcp.save({"model": weights, "optimizer": moments}, checkpoint_id="step_1", no_dist=True)
+    dcp.save({"model": weights, "optimizer": moments}, checkpoint_id="step_1")
 
     result = reshard.export("step_1", "merged", base="base", adapter_config="settings")
     assert (result.model, result.left_out) == ("model", ["optimizer"])
@@ -131,7 +131,7 @@ def test_an_adapter_of_a_quantised_base():
 
 def test_the_config_may_lie_in_the_folder_of_the_step():
     model = adapted()
-    dcp.save({"model": peft.get_peft_model_state_dict(model)}, checkpoint_id="checkpoint-5/weights", no_dist=True)
+    dcp.save({"model": peft.get_peft_model_state_dict(model)}, checkpoint_id="checkpoint-5/weights")
     model.peft_config["default"].save_pretrained("checkpoint-5")
     reshard.export("checkpoint-5/weights", "merged", base="base")
     assert_same_logits(loaded("merged"), model)
@@ -242,7 +242,8 @@ def train_with_fsdp2(folder, settings):
         model.save_pretrained(folder / "theirs", state_dict=whole)
 
 
-SHARDED = ["dora and copies", "experts"]
+# On torch 2.6, FSDP2 fails in the backward pass of experts that PEFT has adapted.
+SHARDED = ["dora and copies"] if torch.__version__ < "2.7" else ["dora and copies", "experts"]
 
 
 def train_each_with_fsdp2(folder):

@@ -2,7 +2,11 @@
 
 from typing import NamedTuple
 
+import pytest
 import torch
+
+pytest.importorskip("compressed_tensors", reason="compressed-tensors needs torch 2.10")
+
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.entrypoints.convert import AutoAWQConverter, FP8BlockDequantizer, ModelOptNvfp4Converter
 from compressed_tensors.quantization import (

@@ -1,10 +1,12 @@
 """Tiny models that are just wide enough for whole blocks, and transformers' reading of their quantised forms."""
 
+import pytest
 import torch
 import transformers
 
 from tests.support.families import SETTINGS, auto_class, tiny_config
 
+pytest.importorskip("compressed_tensors", reason="compressed-tensors needs torch 2.10")
 SCHEMES = ["fp8-block", "fp8-channel", "mxfp4", "nvfp4"]
 WIDTHS = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 2}
 OWN_WIDTHS = {

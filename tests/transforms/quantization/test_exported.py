@@ -30,7 +30,7 @@ def released(family, scheme):
 
 
 def save_step(tensors):
-    dcp.save({"model": tensors, "step": 7}, checkpoint_id="step", no_dist=True)
+    dcp.save({"model": tensors, "step": 7}, checkpoint_id="step")
 
 
 def assert_is_the_release():

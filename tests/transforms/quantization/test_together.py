@@ -229,6 +229,6 @@ def test_dcps_own_load_does_not_take_codes_for_numbers(tmp_path):
     source = save_layers(tmp_path / "in", {"a": (layer := fp8_block(128, 256))})
     state = {"a.weight": torch.zeros(128, 256)}
     with pytest.raises(BaseException, match="dequantize=True"):  # as DCP wraps it
-        dcp.load(state, storage_reader=reshard.StorageReader(source), no_dist=True)
-    dcp.load(state, storage_reader=reshard.StorageReader(source, dequantize=True), no_dist=True)
+        dcp.load(state, storage_reader=reshard.StorageReader(source))
+    dcp.load(state, storage_reader=reshard.StorageReader(source, dequantize=True))
     assert_within_a_step(state["a.weight"], layer.plain)
