@@ -172,6 +172,18 @@ def test_state_keeps_the_dtypes_that_torch_would_spoil(tmp_path):
     assert exactly(resumed) == exactly(first)
 
 
+@pytest.mark.skipif(not hasattr(optim, "preserve_state_dtype_on_load"), reason="this torch always casts the state")
+def test_moments_keep_their_dtype_where_torch_is_told_to_keep_it(tmp_path):
+    def job(dtype):
+        return {"model": (model := nn.Linear(2, 2, dtype=dtype)), "optimizer": optim.Adam(model.parameters())}
+
+    step(first := job(torch.float32))
+    reshard.save(first, tmp_path / "saved")
+    with optim.preserve_state_dtype_on_load():
+        _, warned = said(reshard.load, resumed := job(torch.bfloat16), tmp_path / "saved")
+    assert (exactly(resumed["optimizer"]), warned) == (exactly(first["optimizer"]), "")
+
+
 def test_loading_takes_an_optimizer_back_to_before_its_first_step(tmp_path):
     model = nn.Linear(2, 2)
     state = {"model": model, "optimizer": optim.Adam(model.parameters())}

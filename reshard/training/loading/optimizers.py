@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,6 +46,12 @@ def _loads_as_torch(optimizer: Optimizer) -> bool:
     return getattr(optimizer.load_state_dict, "__func__", None) is Optimizer.load_state_dict and not any(hooks)
 
 
+def _preserves_dtypes() -> bool:
+    """Whether the job is within ``torch.optim.preserve_state_dtype_on_load``, which older torch lacks."""
+    setting = getattr(sys.modules.get("torch.optim._utils"), "_preserve_state_dtype_on_load", None)
+    return bool(setting and setting.get())
+
+
 class OptimizerLoad:
     """A fresh optimizer needs no dummy step to have a state to load into."""
 
@@ -60,6 +67,7 @@ class OptimizerLoad:
         self.optimizer, self._own = optimizer, own = state.optimizers[path]
         self._stored, self._name, self._placer = stored, flat_name(path), placer
         self._loads_as_torch = _loads_as_torch(optimizer)
+        self._casts = self._loads_as_torch and not _preserves_dtypes()  # its state to the dtype of each parameter
         self._state_name, self._groups_name = flat_name((*path, "state")), flat_name((*path, "param_groups"))
         self.targets: dict[str, torch.Tensor] = {}  # to be filled, by stored name
         self.missing: list[str] = []
@@ -229,7 +237,7 @@ class OptimizerLoad:
         return self._stored.tree(prefix, target, assemble)
 
     def _can_reuse(self, tensor: torch.Tensor, stored: Tensor, parameter: torch.Tensor) -> bool:
-        if not self._loads_as_torch and tensor.dtype != torch_dtype(stored.dtype):
+        if not self._casts and tensor.dtype != torch_dtype(stored.dtype):
             return False
         return (_can_hold(tensor, stored) or is_placed(parameter)) and self._placer.claim(tensor)
 
@@ -241,7 +249,7 @@ class OptimizerLoad:
             return torch.empty(shape, dtype=dtype, device="cpu")
         if not shape and (parameter.ndim or (key not in _ELEMENTWISE and dtype != parameter.dtype)):
             return torch.empty(shape, dtype=dtype, device="cpu")  # a counter or a rate, with a dtype of its own
-        if self._loads_as_torch and stored.dtype.is_castable and parameter.is_floating_point():
+        if self._casts and stored.dtype.is_castable and parameter.is_floating_point():
             if parameter.dtype.itemsize < dtype.itemsize:
                 self._narrowed.append(name)
             dtype = parameter.dtype  # as torch would cast it, but without a second copy
