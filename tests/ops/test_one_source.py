@@ -127,7 +127,7 @@ def _load(path):
 
 def _dcp_load(path):
     try:
-        dcp.load(tensors_of(0), storage_reader=reshard.StorageReader(path), no_dist=True)
+        dcp.load(tensors_of(0), storage_reader=reshard.StorageReader(path))
     except dcp.CheckpointException as error:
         raise error.failures[0][0] from None
 
@@ -195,7 +195,7 @@ def test_data_files_that_are_newer_than_the_opening(has_inodes, tmp_path, monkey
     monkeypatch.setattr(posix, "has_lasting_inodes", lambda path: has_inodes)
     for name, value in (("old", 1.0), ("new", 2.0)):
         state = {f"w{i}": torch.full((2,), value) for i in range(150)}
-        dcp.save(state, storage_writer=dcp.FileSystemWriter(tmp_path / name, False, False), no_dist=True)
+        dcp.save(state, storage_writer=dcp.FileSystemWriter(tmp_path / name, False, False))
     opened = reshard.open(tmp_path / "old")
     next_tick()
     for file in (tmp_path / "new").glob("*.distcp"):
@@ -214,7 +214,7 @@ def zstd():
 def test_an_object_that_is_read_late(options, tmp_path):
     for step in (1, 2):
         writer = dcp.FileSystemWriter(tmp_path / str(step), **options())
-        dcp.save({"w": torch.ones(2), "step": step}, storage_writer=writer, no_dist=True)
+        dcp.save({"w": torch.ones(2), "step": step}, storage_writer=writer)
     opened = reshard.open(tmp_path / "1")
     opened["w"][...]  # which leaves the file open
     next_tick()
@@ -303,7 +303,7 @@ def test_ranks_that_follow_a_link_to_different_steps_are_refused(tmp_path):
 def test_each_file_is_checked_once_however_many_streams_it_holds(tmp_path, monkeypatch):
     writer = dcp.FileSystemWriter(tmp_path / "in", **zstd())
     state = {f"w{i}": torch.ones(8) for i in range(100)}
-    dcp.save(state, storage_writer=writer, no_dist=True)
+    dcp.save(state, storage_writer=writer)
     opened, real = [], os.open
     monkeypatch.setattr(os, "open", lambda path, *rest, **more: opened.append(str(path)) or real(path, *rest, **more))
     reshard.load(state, tmp_path / "in")

@@ -1,8 +1,10 @@
+import inspect
 import itertools
 import random
 
 import pytest
 import torch
+from torch.distributed import device_mesh
 from torch.distributed._shard import sharded_tensor, sharding_spec
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -14,7 +16,12 @@ from reshard import Fused, Mesh, MeshShardingSpec, Partial, Replicate, ReshardEr
 from reshard.interop.torch_specs import dtensor_specs, from_torch, to_torch
 from tests.support.ranks import run_ranks
 from tests.support.sharding import as_rank, local_tensor, numbers
+from tests.support.training import UNEVEN_OVER_TP
 
+cuts_alone = pytest.mark.skipif(
+    "src_data_rank" not in inspect.signature(distribute_tensor).parameters,
+    reason="this torch's distribute_tensor cannot cut a tensor without the other ranks",
+)
 SHARDS = [([0, 0], [3, 8], "rank:0/cpu"), ([3, 0], [5, 8], "rank:1/cuda:1")]
 PAIRS = [
     (placement_types.Shard(1), Shard(1)),
@@ -59,7 +66,7 @@ def test_what_has_no_counterpart_is_refused():
     with pytest.raises(ReshardError, match="none of torch's"):
         from_torch(torch.ones(1))
     with pytest.raises(ReshardError, match="not supported"):
-        from_torch(placement_types._MaskPartial())
+        from_torch(getattr(placement_types, "_MaskPartial", type("Masked", (placement_types.Partial,), {}))())
     with pytest.raises(ReshardError, match="init_process_group"):
         to_torch(Mesh({"dp": 2}))
 
@@ -67,6 +74,7 @@ def test_what_has_no_counterpart_is_refused():
 def test_sub_meshes_and_flattened_meshes_match_torch():
     ours = Mesh({"pp": 2, "dp": 3, "cp": 2, "tp": 2})
     for rank in (0, 7, 23):
+        getattr(device_mesh._mesh_resources, "root_to_flatten_mapping", {}).clear()  # torch 2.6 keeps the last rank's
         with as_rank(rank, 24):
             theirs = init_device_mesh("cpu", (2, 3, 2, 2), mesh_dim_names=ours.names)
             assert from_torch(theirs) == ours
@@ -77,6 +85,7 @@ def test_sub_meshes_and_flattened_meshes_match_torch():
                 assert to_torch(flat).mesh.tolist() == theirs[names]._flatten().mesh.tolist()
 
 
+@cuts_alone
 def test_random_meshes_and_placements_match_distribute_tensor():
     chance = random.Random(0)
     for _ in range(25):
@@ -103,6 +112,7 @@ def test_random_meshes_and_placements_match_distribute_tensor():
                     assert found.shape == theirs.to_local().shape or not found.numel()
 
 
+@cuts_alone
 def test_an_order_becomes_split_factors():
     mesh, whole = Mesh({"a": 2, "b": 3, "c": 2}, rank_order=["c", "a", "b"]), numbers(24, 2)
     for rank in (1, 6, 10):
@@ -149,6 +159,7 @@ def run_fsdp2_over_uneven_tp():
         return str(error)
 
 
+@pytest.mark.skipif(not UNEVEN_OVER_TP, reason="this torch's FSDP2 cuts tensor-parallel weights only evenly")
 def test_fsdp2_over_uneven_tp_is_read_as_it_really_cuts():
     outcomes = run_ranks(6, run_fsdp2_over_uneven_tp)
     assert True in outcomes

@@ -73,7 +73,7 @@ def test_chunks_are_bounded(shape, tmp_path):
 
 def test_a_checksum_over_many_chunks_is_checked_once(monkeypatch, tmp_path):
     values = numbered(4096, 1024)
-    torch.distributed.checkpoint.save({"w": torch.from_numpy(values)}, checkpoint_id=tmp_path, no_dist=True)
+    torch.distributed.checkpoint.save({"w": torch.from_numpy(values)}, checkpoint_id=tmp_path)
     sizes, read_into = [], LocalFile.read_into
     monkeypatch.setattr(
         LocalFile, "read_into", lambda blob, at, out: sizes.append(len(out)) or read_into(blob, at, out)

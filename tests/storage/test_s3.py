@@ -106,7 +106,6 @@ def test_the_command_of_the_guide(store, cli):
     assert_same_tensors(load(store.get("models/llama/model.safetensors")), model)
 
 
-@pytest.mark.skipif(not hasattr(torch, "float8_e8m0fnu"), reason="this torch lacks a dtype of the checkpoint")
 def test_the_main_job_from_bucket_to_bucket(store, tmp_path, cli):
     source = store.upload(checkpoint_of("dcp-zoo"), "run/step_1000")
     assert cli("convert", store.url("run"), store.url("out.zarr/"), "--mesh", "dp=2").status == 0
