@@ -13,10 +13,11 @@ CASES = ["dcp-fsdp2", "dcp-fsdp2-tp", "dcp-hsdp", "dcp-dtensor-nested", "dcp-zoo
 
 @pytest.mark.parametrize("case", CASES)
 def test_directly(case, tmp_path):
+    expected = expected_tensors(case)
     reshard.convert(checkpoint_of(case), tmp_path / "out.safetensors")
-    assert_same_tensors(load_file(tmp_path / "out.safetensors"), expected_tensors(case))
+    assert_same_tensors(load_file(tmp_path / "out.safetensors"), expected)
     opened = reshard.open(checkpoint_of(case))
-    assert_same_tensors(opened, expected_tensors(case))
+    assert_same_tensors(opened, expected)
     assert {name: tagged(value) for name, value in opened.objects.items()} == expected_objects(case)
 
 
@@ -24,9 +25,10 @@ def test_directly(case, tmp_path):
 @pytest.mark.parametrize("mesh", [None, "dp=3,tp=2"])
 @pytest.mark.parametrize("case", CASES)
 def test_through_zarr(case, mesh, packed, tmp_path):
+    expected = expected_tensors(case)
     reshard.convert(checkpoint_of(case), tmp_path / "stop.zarr", mesh=mesh, packed=packed)
     reshard.convert(tmp_path / "stop.zarr", tmp_path / "out.safetensors")
-    assert_same_tensors(load_file(tmp_path / "out.safetensors"), expected_tensors(case))
+    assert_same_tensors(load_file(tmp_path / "out.safetensors"), expected)
     opened = reshard.open(tmp_path / "stop.zarr")
     assert {name: tagged(value) for name, value in opened.objects.items()} == expected_objects(case)
     assert reshard.diff(checkpoint_of(case), tmp_path / "stop.zarr").equal

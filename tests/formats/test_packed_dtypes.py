@@ -13,7 +13,8 @@ from safetensors.torch import load_file, save_file
 
 import reshard
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore::zarr.errors.ZarrUserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore::UserWarning:zarr")
+needs_float4 = pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this torch has no float4_e2m1fn_x2")
 BITS = {"F32": 32, "BF16": 16, "F6_E3M2": 6, "F6_E2M3": 6, "F4": 4, "F3": 3}
 ENTRIES = {
     "wide": ("F32", [3]),
@@ -79,6 +80,7 @@ def test_zarr_reads_the_bytes(tmp_path):
         assert arrays[name][...].tobytes() == entry["data"], name
 
 
+@needs_float4
 def test_open_counts_elements_as_torch_does(tmp_path):
     source = write(tmp_path / "a.safetensors", ENTRIES)
     opened = reshard.open(source)
@@ -109,6 +111,7 @@ def test_diff_finds_the_element(tmp_path):
     assert found == {"four": (2, 4, 2), "e2m3": (0,)}
 
 
+@needs_float4
 def test_float4_between_torch_and_safetensors(tmp_path):
     state = {"q": float4(4, 6), "w": torch.ones(2)}
     save_file(state, tmp_path / "a.safetensors")
@@ -130,6 +133,7 @@ def test_float4_between_torch_and_safetensors(tmp_path):
     assert same(loaded["q"], state["q"])
 
 
+@needs_float4
 def test_float4_in_a_live_state(tmp_path):
     state = {"q": float4(4, 6), "turned": float4(6, 4).t(), "pair": (float4(2), 1)}
     reshard.save(state, tmp_path / "a")

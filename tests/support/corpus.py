@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -19,7 +20,13 @@ def copy_of(case, folder):
     return shutil.copytree(checkpoint_of(case), folder / case)
 
 
+def skip_unless_torch_holds(case):
+    if case.endswith("-zoo") and not hasattr(torch, "float8_e8m0fnu"):
+        pytest.skip("this torch has no float8_e8m0fnu")
+
+
 def expected_tensors(case):
+    skip_unless_torch_holds(case)
     return load_file(CORPUS / case / "expected.safetensors")
 
 

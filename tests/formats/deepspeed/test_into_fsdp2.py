@@ -7,7 +7,7 @@ import reshard
 from tests.formats.deepspeed import fsdp2_job
 from tests.formats.deepspeed.expected import TRAINED, with_steps
 from tests.support.corpus import checkpoint_of, expected_tensors
-from tests.support.ranks import run_ranks
+from tests.support.ranks import needs_fsdp2_on_the_cpu, run_ranks
 from tests.support.tensors import assert_same_tensors
 
 
@@ -22,6 +22,7 @@ def load_and_train(path):
     return loaded, settings, fsdp2_job.whole_state(net, optimizer)
 
 
+@needs_fsdp2_on_the_cpu
 @pytest.mark.parametrize(("case", "world_size"), [("deepspeed-zero3-bf16", 3), ("deepspeed-zero2-aligned", 2)])
 def test_masters_moments_and_step_arrive(case, world_size):
     expected = with_steps(expected_tensors(case))

@@ -84,7 +84,9 @@ def test_threads_share_the_decoders(bytes_read, tmp_path):
 @pytest.mark.parametrize("shards", [None, (512, 256)])
 def test_of_a_plain_chunk_only_the_slice_is_read(shards, bytes_read, tmp_path):
     values = numbered(512, 256)
-    zarr.create_array(tmp_path / "w", data=values, chunks=(256, 256), shards=shards, compressors=None)
+    options = {"chunks": (256, 256), "shards": shards, "compressors": None}
+    # Not with data=, by which zarr 3.1.0 loses some chunks of a shard.
+    zarr.create_array(tmp_path / "w", shape=values.shape, dtype=values.dtype, **options)[...] = values
     assert np.array_equal(reshard.open(tmp_path / "w")["w"].numpy(5), values[5])
     assert bytes_read[str(tmp_path / "w/c/0/0")] == 256 * 4 + (2 * 16 + 4 if shards else 0)
 
@@ -92,7 +94,7 @@ def test_of_a_plain_chunk_only_the_slice_is_read(shards, bytes_read, tmp_path):
 def test_plain_and_zstd_chunks_need_neither_zarr_nor_torch(tmp_path):
     root = zarr.open_group(tmp_path / "g", mode="w")
     root.create_array("plain", data=numbered(4, 4), compressors=None)
-    root.create_array("zstd", data=numbered(4, 4), chunks=(2, 2), shards=(4, 4))
+    root.create_array("zstd", shape=(4, 4), dtype="int32", chunks=(2, 2), shards=(4, 4))[...] = numbered(4, 4)
     script = "import reshard, sys; reshard.convert(*sys.argv[1:]); assert not {'zarr', 'torch'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script, tmp_path / "g", tmp_path / "out.safetensors"], check=True)
 

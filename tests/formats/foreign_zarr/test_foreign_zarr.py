@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib.metadata import version
 
 import ml_dtypes
 import numcodecs
@@ -11,6 +12,7 @@ import tensorstore
 import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from packaging.version import Version
 from safetensors.numpy import load_file
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, ShardingCodec, TransposeCodec, ZstdCodec
 
@@ -78,6 +80,8 @@ ENCODINGS = {
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_encodings(encoding, tmp_path):
+    if encoding == "numcodecs":
+        pytest.importorskip("zarr.codecs.numcodecs", reason="this zarr has none of numcodecs' codecs for v3")
     write(tmp_path / "w.zarr", **ENCODINGS[encoding])
     reshard.convert(tmp_path / "w.zarr", tmp_path / "out.safetensors")
     assert same(load_file(tmp_path / "out.safetensors")["w"], VALUES)
@@ -103,6 +107,7 @@ def test_each_listed_codec(codec, tmp_path):
     assert same(reshard.open(tmp_path / "w")["w"].numpy(), values)
 
 
+@pytest.mark.skipif(Version(version("tensorstore")) < Version("0.1.87"), reason="it may fail to write nested shards")
 @given(st.data())
 @settings(max_examples=40)
 def test_any_nesting_of_shards_and_transposes(tmp_path_factory, data):

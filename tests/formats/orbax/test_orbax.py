@@ -225,9 +225,10 @@ def test_a_random_key_stays_one_without_an_entry_that_says_so(to, tmp_path):
     assert '"rbg"' in (source / "array_metadatas" / "process_0").read_text()
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_object_entries(tmp_path):
     state = {"step": 3, "betas": (0.9, 0.99), "run/name": "first", "none": None, "seed": 1 << 70, "raw": b"\0"}
-    torch.distributed.checkpoint.save(state, checkpoint_id=tmp_path / "in", no_dist=True)
+    torch.distributed.checkpoint.save(state, checkpoint_id=tmp_path / "in")
     with pytest.warns(reshard.ReshardWarning, match="2 object entries that orbax cannot hold: raw, seed"):
         reshard.convert(tmp_path / "in", tmp_path / "out", to="orbax")
     assert read_with_tensorstore(tmp_path / "out", "step") == (torch.int64, (), np.int64(3).tobytes())

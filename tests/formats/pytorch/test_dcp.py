@@ -5,7 +5,6 @@ import pickle
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint._extension import ZStandard
 
 import reshard
 from reshard.checkpoint.objects import RankValues
@@ -22,7 +21,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
 def save_zstd(state, folder):
-    dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, _extensions=[ZStandard()]))
+    extensions = pytest.importorskip("torch.distributed.checkpoint._extension", reason="this torch's DCP has no zstd")
+    dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, _extensions=[extensions.ZStandard()]))
     return folder
 
 
@@ -98,6 +98,7 @@ def save_without_collectives(folder):
     dcp.save({"own": rank, "same": 7, "w": torch.full((2,), rank)}, checkpoint_id=folder, use_collectives=False)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="this torch's DCP has no use_collectives")
 def test_metadata_for_each_rank_keeps_what_differs(tmp_path):
     run_ranks(2, save_without_collectives, tmp_path)
     opened = reshard.open(tmp_path)
@@ -143,7 +144,7 @@ def test_accelerate_with_a_broken_optimizer(tmp_path):
 def test_like_shards_with_other_strides_give_one_fingerprint_in_any_order_of_reading(first, tmp_path):
     square = torch.arange(64.0).reshape(8, 8)
     state = {"plain": square, "turned": (square + 1).T, "plain too": square + 2, "turned too": (square + 3).T}
-    dcp.save(state, checkpoint_id=tmp_path, no_dist=True)
+    dcp.save(state, checkpoint_id=tmp_path)
     fresh, used = open_source(tmp_path).tensors, open_source(tmp_path).tensors
     assert not used["turned"].tile(0).is_row_major
     assert read_array(first, used[first]).tolist() == state[first].tolist()

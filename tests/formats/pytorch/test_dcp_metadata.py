@@ -18,7 +18,7 @@ from reshard.formats.pytorch.dcp.metadata_write import dump_metadata
 from reshard.formats.pytorch.pickles.repickle import dump_inert
 from reshard.formats.pytorch.pickles.unpickle import load_inert
 from reshard.storage.local import LocalFolder
-from tests.support.corpus import checkpoint_of
+from tests.support.corpus import checkpoint_of, skip_unless_torch_holds
 
 NAMES = ["offset", "größe.—", "n" * 300, "ends.in.r", "subeub", *(f"layers.{i}.weight" for i in range(30))]
 OFFSETS = [0, 200, 60_000, 1 << 24, 1 << 31, 1 << 40, 1 << 50, 1 << 62]
@@ -49,7 +49,7 @@ def saved_by(ranks, names=NAMES, chunks_of_rank=2):
 def told_by_torch(metadata):
     def place(name, corner=None):
         info = metadata.storage_data[md.MetadataIndex(name, corner)]
-        return info.relative_path, info.offset, info.length, tuple(info.transform_descriptors or ())
+        return info.relative_path, info.offset, info.length, tuple(vars(info).get("transform_descriptors") or ())
 
     def tensor(name, entry):
         chunks = [(tuple(c.offsets), tuple(c.sizes), place(name, c.offsets)) for c in entry.chunks]
@@ -103,6 +103,7 @@ def test_many_ranks_are_read_and_written_as_torch_has_them(protocol, tmp_path):
     "case", ["dcp-zoo", "dcp-zstd", "dcp-file-per-item", "dcp-safetensors", "torch2.3-dcp", "torch2.6-dcp", "dcp-fsdp2"]
 )
 def test_real_metadata(case):
+    skip_unless_torch_holds(case)
     data = (checkpoint_of(case) / ".metadata").read_bytes()
     metadata_pickle.skim(data)  # it needs no second, slow reading
     found = read_metadata(LocalFolder(checkpoint_of(case)))

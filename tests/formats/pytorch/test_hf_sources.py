@@ -82,6 +82,7 @@ def save_shards_with_a_value(folder):
     dcp.save({"w": weight, "step": 3}, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="this torch's DCP writes no shards for Hugging Face")
 def test_shard_files_with_a_value_before_their_header(tmp_path):
     run_ranks(2, save_shards_with_a_value, tmp_path)
     with pytest.warns(reshard.ReshardWarning) as warned:

@@ -46,9 +46,10 @@ def test_directly(case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_torch_loads_the_file(case, tmp_path):
+    expected = with_head(case)
     reshard.convert(checkpoint_of(case), tmp_path / "out.pt")
-    assert_same_tensors(flat(torch.load(tmp_path / "out.pt", weights_only=True, mmap=True)), with_head(case))
-    assert_same_tensors(reshard.open(tmp_path / "out.pt"), with_head(case))
+    assert_same_tensors(flat(torch.load(tmp_path / "out.pt", weights_only=True, mmap=True)), expected)
+    assert_same_tensors(reshard.open(tmp_path / "out.pt"), expected)
 
 
 @pytest.mark.parametrize(
@@ -66,10 +67,11 @@ def test_torch_loads_the_file(case, tmp_path):
     ],
 )
 def test_torch_loads_the_dcp(case, mesh, tmp_path):
+    expected = with_head(case)
     reshard.convert(checkpoint_of(case), tmp_path / "out", to="dcp", mesh=mesh)
     dcp_to_torch_save(tmp_path / "out", tmp_path / "whole.pt")
-    assert_same_tensors(flat(torch.load(tmp_path / "whole.pt", weights_only=False)), with_head(case))
-    assert_same_tensors(reshard.open(tmp_path / "out"), with_head(case))
+    assert_same_tensors(flat(torch.load(tmp_path / "whole.pt", weights_only=False)), expected)
+    assert_same_tensors(reshard.open(tmp_path / "out"), expected)
     assert objects_of(tmp_path / "out") == expected_objects(case)
 
 

@@ -5,10 +5,10 @@ import torch
 
 import reshard
 from tests.support import fsdp_job
-from tests.support.ranks import run_ranks
+from tests.support.ranks import needs_fsdp2_on_the_cpu, run_ranks
 from tests.support.tensors import assert_same_tensors
 
-pytestmark = pytest.mark.filterwarnings("ignore::reshard.ReshardWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::reshard.ReshardWarning"), needs_fsdp2_on_the_cpu]
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from torch.distributed.tensor import distribute_tensor
 import reshard
 from reshard import ReshardError, ReshardWarning, Shard, StridedShard
 from reshard.interop.torch_specs import to_torch
-from tests.support.corpus import checkpoint_of, expected_objects, expected_tensors, tagged
+from tests.support.corpus import checkpoint_of, expected_objects, expected_tensors, skip_unless_torch_holds, tagged
 from tests.support.sharding import as_rank, load_ranks, numbered_model, numbers, save_model
 from tests.support.tensors import assert_same_tensors
 
@@ -25,6 +25,7 @@ def saved(tmp_path):
 @pytest.mark.parametrize("mesh", [None, "dp=3,replicate=2"])
 @pytest.mark.parametrize("case", ["dcp-fsdp2-tp", "dcp-sharded-tensor", "dcp-zoo", "hf-llama"])
 def test_a_checkpoint_reads_back_with_no_layout(tmp_path, case, mesh):
+    skip_unless_torch_holds(case)
     reshard.convert(checkpoint_of(case), tmp_path / "out", to="ranks", mesh=mesh)
     found = reshard.open(tmp_path / "out")
     assert found.format == "ranks" and load_ranks(tmp_path / "out")
@@ -46,6 +47,7 @@ cuts = st.builds(Shard, st.integers(0, 1)) | st.builds(StridedShard, st.integers
 
 @settings(max_examples=15)
 @given(st.tuples(st.integers(1, 13), st.integers(1, 13)), cuts, cuts)
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch's distribute_tensor has no src_data_rank")
 def test_each_file_holds_what_distribute_tensor_gives_its_rank(tmp_path_factory, shape, outer, inner):
     work, whole = tmp_path_factory.mktemp("work"), numbers(*shape)
     layout = reshard.Layout("a=2,b=3", [{"match": "w", "placements": {"a": outer, "b": inner}, "order": ["a", "b"]}])
