@@ -64,7 +64,7 @@ _WEIGHTS = (
         "--recipe", "NAME|FILE", "Change names and shapes by a recipe, such as megatron-to-hf.", type=PATH, **ONCE
     ),
     _reading("--config", "FILE", "The model's config.json, for a recipe or an export.", type=PATH, **ONCE),
-    _reading("--fill-from", "SRC", "Take the entries that the source lacks from here.", type=PATH, **ONCE),
+    _reading("--fill-from", "SRC", "Add, from this checkpoint, the entries that the source lacks.", type=PATH, **ONCE),
     _reading("--dtype", "DTYPE", "Cast floats to bf16, fp16, fp32 or fp64. Integers, codes and scales stay.", **ONCE),
     _Quantize(["--quantize"], metavar="SCHEME", help="Quantise projections to", **ONCE),
     _repeatable("--keep-dtype", "GLOB", "Neither cast nor quantise these names."),
