@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from msgspec.msgpack import decode, encode
-from reshard.training.distribution import Listing, distribution_of
-from reshard.training.peers import Peers
 
 import reshard
 from benchmarks.report import seconds, table_line
@@ -16,7 +14,9 @@ from reshard.checkpoint.dtypes import DTYPES
 from reshard.distributed.team import Team
 from reshard.pause import without_gc
 from reshard.sharding.box import row_major_strides
-from reshard.training.live import Claim
+from reshard.training.live.tensors import Claim
+from reshard.training.ranks.distribution import Listing, distribution_of
+from reshard.training.ranks.peers import Peers
 from reshard.training.transfer.demand import Demand, Want
 from reshard.training.transfer.messages import Order
 from reshard.training.transfer.offer import Offer, offer_of
