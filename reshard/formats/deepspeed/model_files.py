@@ -12,7 +12,7 @@ from reshard.checkpoint.checkpoint import Value
 from reshard.checkpoint.paths import EntryPath, flat_name
 from reshard.checkpoint.stored import ShardedTensor, StoredShard
 from reshard.checkpoint.tensor import Tensor, check_stored_as
-from reshard.errors import DamagedError, damaged, parsing
+from reshard.errors import DamagedError, damaged, parsing, warn
 from reshard.formats.deepspeed.entries import required_tensor
 from reshard.formats.deepspeed.files import FORMAT_NAME, model_file, rank_model_file, refusal, strays
 from reshard.formats.deepspeed.flat import Fragment, Spread, unflattened
@@ -26,6 +26,7 @@ from reshard.sharding.box import Shape, ceil_div
 from reshard.sharding.mesh import MAX_RANKS
 from reshard.sharding.specs import unsharded
 from reshard.storage.folder import Folder
+from reshard.text import some
 
 # These say how the checkpoint is stored, so they would be false in any other.
 LAYOUT_KEYS = frozenset(
@@ -205,6 +206,11 @@ class ModelFiles:
         with parsing(blob.name, _EXPECTED):
             state = self._rank_state(load_saved(blob), blob.name)
         self._first.check_same_step(state)
+        if lost := sorted(map(flat_name, state.others.keys() - self._first.others.keys())):
+            warn(
+                f"Left out {some(lost)}, which other ranks have saved but rank 0 has not. To keep such client state, "
+                "save it under the same keys on all ranks."
+            )
         return state
 
     def _rank_state(self, saved: Mapping[str, Any], file: str) -> _RankState:

@@ -250,6 +250,14 @@ def test_files_of_different_steps_are_refused(cli, tmp_path):
     assert "another training step" in refusal(cli, tag, tmp_path, "--include", "model.*")
 
 
+def test_client_state_that_rank_0_lacks_is_named(cli, tmp_path):
+    write_zero(tmp_path / "tag", GROUPS, 3, 3)
+    for rank in (1, 2):
+        edit(tmp_path / "tag" / model_file(rank), lambda saved: saved.update(cursor=7))
+    status, _, err = cli("convert", tmp_path / "tag", tmp_path / "out.zarr")
+    assert (status, err.count("Left out cursor, which other ranks have saved")) == (0, 1)
+
+
 def test_leftovers_of_earlier_runs(cli, tmp_path):
     tag = tmp_path / "tag"
     expected = write_zero(tag, GROUPS, 2, 2)
