@@ -4,8 +4,6 @@ import struct
 import sys
 import warnings
 
-import msgspec
-
 
 class ReshardError(Exception):
     """Any refusal."""
@@ -76,7 +74,6 @@ _MALFORMED = (
     StopIteration,
     TypeError,
     ValueError,
-    msgspec.DecodeError,  # no ValueError in msgspec 0.19
     struct.error,
 )
 

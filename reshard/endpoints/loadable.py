@@ -11,9 +11,9 @@ from reshard.errors import ReshardError, warn
 from reshard.formats import hf
 from reshard.models.families.family import Model
 from reshard.models.families.registry import model_of
-from reshard.models.naming import Stored, stored_tensors
+from reshard.models.naming import PackedTensor, packed_tensors
 from reshard.models.ties import HEAD, embedding_of, is_tied
-from reshard.models.wrappers import DATA_PARALLEL, WRAPPERS
+from reshard.models.wrappers import MODULE_WRAPPER, WRAPPERS
 from reshard.sharding.box import Shape
 from reshard.text import count, natural_order, some
 from reshard.transforms.quantization.claims import is_quantized
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from reshard.endpoints.reading import ReadOptions
     from reshard.endpoints.recipes import RecipeLike
 
-_OF_A_WRAPPER = re.compile(rf"(?:^|\.)({'|'.join(WRAPPERS)}|^{DATA_PARALLEL}|base_layer|lora_[AB])\.")
+_OF_A_WRAPPER = re.compile(rf"(?:^|\.)({'|'.join(WRAPPERS)}|^{MODULE_WRAPPER}|base_layer|lora_[AB])\.")
 _LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
 
 
@@ -131,12 +131,12 @@ def _on_its_own(folder: Checkpoint) -> Iterator[str]:
 def _against_family(shapes: Mapping[str, Shape], model: Model) -> Iterator[str]:
     """A weight may be there in any of the forms that transformers reads."""
 
-    def weights(stored: Stored) -> set[object]:
+    def weights(stored: PackedTensor) -> set[object]:
         return {(cell, weight.role, weight.kind) for cell in stored.cells for weight in stored.weights}
 
-    read = stored_tensors(model, model.hf, shapes)
+    read = packed_tensors(model, model.hf, shapes)
     present = set().union(*map(weights, read.values()))
-    saved = stored_tensors(model, model.hf).items()
+    saved = packed_tensors(model, model.hf).items()
     lacking = {name: t for name, t in saved if weights(t) - present and not t.cells[0].section.startswith("mtp")}
     own = {name: shape for name, shape in shapes.items() if not name.startswith(model.family.undeclared)}
     yield from _against(own, {name: t.shape for name, t in (read | lacking).items()}, model.family.architecture)

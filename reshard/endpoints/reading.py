@@ -12,8 +12,8 @@ from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.dtypes import parse_float_dtype
 from reshard.errors import InvalidError
 from reshard.formats.base import Format, Source
+from reshard.formats.describe import described
 from reshard.formats.detect import find
-from reshard.formats.summary import described
 from reshard.storage.places import PathLike, anchored, locate_together
 from reshard.text import brief, suggest
 from reshard.transforms.cast import cast_floats

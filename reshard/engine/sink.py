@@ -155,7 +155,7 @@ class SlotTable:
         return [(f"{key}.{number}", start, length) for number, start, length in split_range(offset, size, chunk_size)]
 
 
-class Part(NamedTuple):
+class FilePart(NamedTuple):
     """Bytes other than elements, in a file that holds elements."""
 
     key: str
@@ -173,8 +173,8 @@ class Sink:
 
     slots: SlotTable
     sizes: Mapping[str, int]  # of the files that slots and parts fill; "" is a target that is one file
-    headers: Sequence[Part] = ()
-    footers: Sequence[tuple[str, Callable[[], Part]]] = ()  # each with its file
+    headers: Sequence[FilePart] = ()
+    footers: Sequence[tuple[str, Callable[[], FilePart]]] = ()  # each with its file
     documents: Callable[[], Iterable[tuple[str, bytes]]] = tuple  # whole small files; the last completes the target
 
     def __post_init__(self) -> None:

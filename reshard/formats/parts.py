@@ -7,7 +7,7 @@ import numpy as np
 from reshard.checkpoint.checkpoint import Checkpoint, Entry, as_entries
 from reshard.checkpoint.notes import Notes
 from reshard.checkpoint.paths import EntryPath, flat_name
-from reshard.engine.sink import Part, Sink, Slots, SlotTable
+from reshard.engine.sink import FilePart, Sink, Slots, SlotTable
 from reshard.errors import DamagedError
 from reshard.formats.entries import Entries
 
@@ -63,13 +63,13 @@ def side_by_side(sinks: Sequence[tuple[str, Sink]], last: Callable[[], Iterable[
             slots.add(name, tensor, into.over, files[rows], own.columns.offset[rows], frames[rows])
         firsts.append(slots.count)
 
-    def footer(number: int, make: Callable[[], Part]) -> Callable[[], Part]:
-        def made() -> Part:
+    def footer(number: int, make: Callable[[], FilePart]) -> Callable[[], FilePart]:
+        def made() -> FilePart:
             prefix, sink = sinks[number]
             start, stop = slots.first_crc[firsts[number : number + 2]]
             sink.slots.crcs = slots.crcs[start:stop]  # which is where its maker looks for them
             key, offset, data = make()
-            return Part(prefix + key, offset, data)
+            return FilePart(prefix + key, offset, data)
 
         return made
 

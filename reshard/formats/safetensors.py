@@ -15,7 +15,7 @@ from reshard.checkpoint.dtypes import DTYPES, DType
 from reshard.checkpoint.shards import StoredArray
 from reshard.checkpoint.stored import WholeTensor
 from reshard.checkpoint.tensor import MAX_DIMS, Tensor
-from reshard.engine.sink import Part, Sink, SlotTable
+from reshard.engine.sink import FilePart, Sink, SlotTable
 from reshard.errors import DamagedError, InvalidError, ReshardError, damaged, parsing, warn
 from reshard.formats.base import Format, Source, WriteOptions, warn_of_dropped_objects
 from reshard.formats.downloads import finished_file, refuse_placeholder
@@ -165,7 +165,7 @@ def write_files(files: Mapping[str, Mapping[str, Tensor]], metadata: Mapping[str
     for key, tensors in files.items():
         plan = plan_file({name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}, metadata)
         sizes[key] = plan.size
-        headers.append(Part(key, 0, plan.header))
+        headers.append(FilePart(key, 0, plan.header))
         for name, offset in plan.offsets.items():
             slots.add_whole(name, tensors[name], key, offset)
     return Sink(slots, sizes, headers)

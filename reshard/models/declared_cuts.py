@@ -17,7 +17,7 @@ from reshard.models.families.family import FUSED_MLP, FUSED_QKV, Model
 from reshard.models.families.registry import model_of
 from reshard.models.families.weights import Axis
 from reshard.models.names import enclosing, tower_of
-from reshard.models.naming import Naming, Pack, Stored, stored_tensors
+from reshard.models.naming import Naming, Pack, PackedTensor, packed_tensors
 from reshard.models.wrappers import WRAPPERS
 from reshard.sharding.box import Shape
 from reshard.sharding.placements import Cut, Fused, Shard, chunk
@@ -50,14 +50,14 @@ def readable_naming(model: Model) -> Naming:
     return replace(model.hf, packs=(*model.hf.packs, *_FUSED))
 
 
-def declared_tensors(model: Model, shapes: Mapping[str, Shape]) -> dict[str, Stored]:
+def declared_tensors(model: Model, shapes: Mapping[str, Shape]) -> dict[str, PackedTensor]:
     """Those that have a name and shape of the model, under any prefix. There may be several copies, such as an EMA."""
     bare = {name: _WRAPPER.sub("", name) for name in shapes}
     found, naming = {bare[name]: shape for name, shape in shapes.items()}, readable_naming(model)
     layers = _beyond(naming.prefixes["layer"][0], naming.prefixes["text"][0]).partition("{")[0]
     pattern = re.compile(rf"(|.*?\.){re.escape(layers)}\d+\.")
     bodies = dict.fromkeys(match[1] for match in map(pattern.match, found) if match)
-    copies = [stored_tensors(model, _around(naming, body), found) for body in bodies if not tower_of(body)]
+    copies = [packed_tensors(model, _around(naming, body), found) for body in bodies if not tower_of(body)]
     # Other parts of a model may have layers with the same names, but they lack the embedding.
     complete = [copy for copy in copies if any(stored.weights[0].role == "embedding" for stored in copy.values())]
     known = {name: stored for copy in complete or copies for name, stored in copy.items()}
@@ -80,7 +80,7 @@ def _beyond(prefix: str, other: str) -> str:
     return prefix.removeprefix(next(outer for outer in enclosing(other) if prefix.startswith(outer)))
 
 
-def cut_of(model: Model, stored: Stored, ranks: int) -> Cut | None:
+def cut_of(model: Model, stored: PackedTensor, ranks: int) -> Cut | None:
     """Each rank gets whole heads, and the KV heads of its queries. None for a tensor that it needs whole."""
     if (declared := stored.tp) is None:
         return None

@@ -117,7 +117,7 @@ class Packing:
         return (*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape
 
 
-class Stored(NamedTuple):
+class PackedTensor(NamedTuple):
     """One tensor of a framework: its cells, each packed alike, stacked on its leading dims."""
 
     packing: Packing
@@ -155,9 +155,9 @@ class Stored(NamedTuple):
         return len(self.stacks) + (1 - dim if packing.transposed else dim), axes
 
 
-def stored_tensors(model: Model, naming: Naming, found: Mapping[str, Shape] | None = None) -> dict[str, Stored]:
+def packed_tensors(model: Model, naming: Naming, found: Mapping[str, Shape] | None = None) -> dict[str, PackedTensor]:
     """What the framework writes for a model; or, given a checkpoint's shapes, what those of its names mean."""
-    stored: dict[str, Stored] = {}
+    stored: dict[str, PackedTensor] = {}
     for section in model.sections:
         left = {
             (weight.role, weight.kind): weight
@@ -182,7 +182,7 @@ def _packing(model: Model, naming: Naming, pack: Pack, weights: tuple[Weight, ..
 
 
 def _add(
-    stored: dict[str, Stored],
+    stored: dict[str, PackedTensor],
     model: Model,
     section: Section,
     naming: Naming,
@@ -209,7 +209,7 @@ def _add(
     return False
 
 
-def _named(template: str, model: Model, section: Section, packing: Packing) -> Iterator[tuple[str, Stored]]:
+def _named(template: str, model: Model, section: Section, packing: Packing) -> Iterator[tuple[str, PackedTensor]]:
     name, stacks, experts = template, {}, packing.weights[0].experts
     if section.layer is not None:
         name = name.replace("{layer}", str(section.layer)).replace("{after_last}", str(model.layers + section.layer))
@@ -217,6 +217,8 @@ def _named(template: str, model: Model, section: Section, packing: Packing) -> I
             stacks["layers"] = 1
     cells = [Cell(section.name, section.layer, expert) for expert in (range(experts) or [None])]
     if "{expert}" in name:
-        yield from ((name.replace("{expert}", str(cell.expert)), Stored(packing, [cell], {**stacks})) for cell in cells)
+        yield from (
+            (name.replace("{expert}", str(cell.expert)), PackedTensor(packing, [cell], {**stacks})) for cell in cells
+        )
     else:
-        yield name, Stored(packing, cells, stacks | ({"experts": experts} if experts else {}))
+        yield name, PackedTensor(packing, cells, stacks | ({"experts": experts} if experts else {}))

@@ -17,7 +17,7 @@ from reshard.checkpoint.tensor import Tensor
 from reshard.errors import InvalidError, ReshardError
 from reshard.models.families.family import Model
 from reshard.models.families.weights import Weight
-from reshard.models.naming import Cell, Naming, Packing, Stored, stored_tensors
+from reshard.models.naming import Cell, Naming, PackedTensor, Packing, packed_tensors
 from reshard.sharding.box import Shape
 from reshard.transforms.moves import WITHOUT_OPTIMIZER, Move
 from reshard.transforms.padding import unpadded
@@ -39,16 +39,16 @@ def parameter_shapes(checkpoint: Checkpoint) -> dict[str, Shape]:
 
 def translate(run: Run, model: Model, source: Naming, target: Naming) -> None:
     """Move every tensor that ``source`` knows. Any other is left unaccounted for, and an absent one stays absent."""
-    sources = stored_tensors(model, source, parameter_shapes(run.checkpoint))
+    sources = packed_tensors(model, source, parameter_shapes(run.checkpoint))
     sections = {"head", *(stored.cells[0].section for stored in sources.values())}
     if copies := _take_copies(sources):
-        known = stored_tensors(model, source) | sources
+        known = packed_tensors(model, source) | sources
         for name, copy in copies.items():
             owner = _owner(model, copy, known)
             Tie(tie=name, owner=owner).apply(run)
             sources[owner] = known[owner]
 
-    targets = stored_tensors(model, target)
+    targets = packed_tensors(model, target)
     copies = _take_copies(targets)
     moves, before = list(_moves(sources, targets, target.framework)), run.checkpoint.tensors
     run.move(moves)
@@ -64,23 +64,23 @@ def translate(run: Run, model: Model, source: Naming, target: Naming) -> None:
             Untie(untie=name, owner=owner).apply(run)
 
 
-def _take_copies(tensors: dict[str, Stored]) -> dict[str, Stored]:
+def _take_copies(tensors: dict[str, PackedTensor]) -> dict[str, PackedTensor]:
     """Removes and returns those that are tied to another."""
     return {name: tensors.pop(name) for name in [name for name, t in tensors.items() if t.weights[0].copy_of]}
 
 
-def _owner(model: Model, copy: Stored, tensors: Mapping[str, Stored]) -> str:
+def _owner(model: Model, copy: PackedTensor, tensors: Mapping[str, PackedTensor]) -> str:
     weight = copy.weights[0]
     while weight.copy_of:
         weight = model.weights[weight.copy_of, weight.kind]
     return [name for name, stored in tensors.items() if stored.weights[0] == weight][-1]
 
 
-def _keys(stored: Stored) -> list[_Key]:
+def _keys(stored: PackedTensor) -> list[_Key]:
     return [(cell, weight.role, weight.kind) for cell in stored.cells for weight in stored.weights]
 
 
-def _moves(sources: Mapping[str, Stored], targets: Mapping[str, Stored], framework: str) -> Iterator[Move]:
+def _moves(sources: Mapping[str, PackedTensor], targets: Mapping[str, PackedTensor], framework: str) -> Iterator[Move]:
     """One move for each set of sources and targets that are made of the same weights."""
     source_of = {key: name for name, stored in sources.items() for key in _keys(stored)}
     target_of = {key: name for name, stored in targets.items() for key in _keys(stored)}
@@ -89,7 +89,7 @@ def _moves(sources: Mapping[str, Stored], targets: Mapping[str, Stored], framewo
         if first in done:
             continue
         done.add(first)
-        taken, made = [first], dict[str, Stored]()
+        taken, made = [first], dict[str, PackedTensor]()
         for name in taken:  # it grows
             for key in _keys(sources[name]):
                 if key not in target_of:
@@ -108,7 +108,7 @@ def _moves(sources: Mapping[str, Stored], targets: Mapping[str, Stored], framewo
             yield Move(tuple(taken), tuple(made), partial(_repacked, parts, list(made.values())))
 
 
-def _source(source_of: Mapping[_Key, str], key: _Key, beside: str, target: Stored) -> str:
+def _source(source_of: Mapping[_Key, str], key: _Key, beside: str, target: PackedTensor) -> str:
     if key not in source_of:
         cell, role, kind = key
         name = next(weight.hf for weight in target.weights if weight.role == role).replace("{expert}", str(cell.expert))
@@ -117,7 +117,7 @@ def _source(source_of: Mapping[_Key, str], key: _Key, beside: str, target: Store
     return source_of[key]
 
 
-def _check_shape(name: str, tensor: Tensor, stored: Stored) -> None:
+def _check_shape(name: str, tensor: Tensor, stored: PackedTensor) -> None:
     """Unpacking says which of the model's sizes does not fit."""
     if (tensor.unpadded_shape or tensor.shape) != stored.shape:
         try:
@@ -126,14 +126,16 @@ def _check_shape(name: str, tensor: Tensor, stored: Stored) -> None:
             raise InvalidError(f"{name!r}: {error}") from None
 
 
-def _repacked(sources: Sequence[Stored], targets: Sequence[Stored], tensors: Sequence[Tensor]) -> list[Tensor]:
+def _repacked(
+    sources: Sequence[PackedTensor], targets: Sequence[PackedTensor], tensors: Sequence[Tensor]
+) -> list[Tensor]:
     weights: dict[_Key, Tensor] = {}
     for tensor, stored in zip(tensors, sources, strict=True):
         weights.update(_unpack(unpadded(tensor), stored))
     return [_pack(weights, stored) for stored in targets]
 
 
-def _unpack(tensor: Tensor, stored: Stored) -> Iterator[tuple[_Key, Tensor]]:
+def _unpack(tensor: Tensor, stored: PackedTensor) -> Iterator[tuple[_Key, Tensor]]:
     if len(tensor.shape) != len(stored.shape):
         raise InvalidError(f"The shape {list(tensor.shape)} should be {list(stored.shape)}.")
     cells = [tensor]
@@ -164,7 +166,7 @@ def _check_weight(weight: Weight, tensor: Tensor) -> None:
         raise InvalidError(f"{name!r} has the shape {list(tensor.shape)}, but [{axes}] is {list(weight.shape)}.")
 
 
-def _pack(weights: Mapping[_Key, Tensor], stored: Stored) -> Tensor:
+def _pack(weights: Mapping[_Key, Tensor], stored: PackedTensor) -> Tensor:
     cells = [_joined([weights[cell, w.role, w.kind] for w in stored.weights], stored.packing) for cell in stored.cells]
     return reshape(geometry.stack(cells, 0), stored.shape) if stored.stacks else cells[0]
 

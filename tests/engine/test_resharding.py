@@ -21,7 +21,7 @@ from reshard.engine.budget import Budget
 from reshard.engine.lookup import look_up
 from reshard.engine.plan import Plan
 from reshard.engine.run import run
-from reshard.engine.sink import Part, Sink, SlotTable, Transfer, slot_boxes
+from reshard.engine.sink import FilePart, Sink, SlotTable, Transfer, slot_boxes
 from reshard.formats.base import WriteOptions
 from reshard.formats.registry import TARGETS
 from reshard.sharding.box import Box
@@ -82,7 +82,7 @@ def write_boxes(tensor, boxes, budget, block_size=1 << 30):
     sizes = {str(i): int(size) for i, size in enumerate(slots.columns.size)}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "out")
-        run_plan(Sink(slots, sizes, [Part(key, 0, b"") for key in sizes]), path, budget)
+        run_plan(Sink(slots, sizes, [FilePart(key, 0, b"") for key in sizes]), path, budget)
         files = [(path / key).read_bytes() for key in sizes]
     return files, [slots.crcs[start:stop].tolist() for start, stop in pairwise(slots.first_crc)]
 

@@ -14,7 +14,7 @@ from reshard.checkpoint.dtypes import DTYPES
 from reshard.checkpoint.shards import StoredArray
 from reshard.checkpoint.stored import WholeTensor
 from reshard.checkpoint.tensor import Tensor
-from reshard.engine.sink import Part, Sink, SlotTable
+from reshard.engine.sink import FilePart, Sink, SlotTable
 from reshard.errors import ReshardError, parsing
 from reshard.formats.assets import asset_documents, find_assets
 from reshard.formats.base import Format, Source, WriteOptions, warn_of_dropped_objects
@@ -60,7 +60,7 @@ def _write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
         key, header = f"{name}.npy", io.BytesIO()
         fields = {"descr": tensor.dtype.numpy.str, "fortran_order": False, "shape": tensor.shape}
         npy.write_array_header_1_0(header, fields)
-        headers.append(Part(key, 0, header.getvalue()))
+        headers.append(FilePart(key, 0, header.getvalue()))
         slots.add_whole(name, tensor, key, header.tell())
         sizes[key] = header.tell() + tensor.nbytes
     return Sink(slots, sizes, headers, documents=partial(asset_documents, checkpoint))

@@ -12,7 +12,7 @@ from reshard import ReshardError
 from reshard.models.families import declared
 from reshard.models.families.config import Config
 from reshard.models.families.registry import families, model_of, stores_experts_apart
-from reshard.models.naming import stored_tensors
+from reshard.models.naming import packed_tensors
 from tests.support.families import SETTINGS, TEXT, save_tiny, tiny_config
 from tests.support.manual import blocks
 from tests.support.models import assert_close, logits_of, megatron_logits
@@ -29,7 +29,7 @@ VARIANTS = [
 
 
 def declared_shapes(model):
-    tensors = stored_tensors(model, model.hf)
+    tensors = packed_tensors(model, model.hf)
     return {name: stored.shape for name, stored in tensors.items() if not stored.is_mtp}
 
 
@@ -131,7 +131,7 @@ def test_cuts_follow_the_packing():
     tensors = {}
     for family in ("phi3", "gpt_oss", "qwen3_next"):
         model = model_of(tiny_config(family).to_dict())
-        tensors |= {(family, name): stored for name, stored in stored_tensors(model, model.hf).items()}
+        tensors |= {(family, name): stored for name, stored in packed_tensors(model, model.hf).items()}
 
     def cut(family, name):
         dim, axes = tensors[family, f"model.layers.2.{name}"].tp

@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file
 
 import reshard
-from reshard.formats.megatron.parameter_order import Model, Spec
+from reshard.formats.megatron.parameter_order import ModuleChoices, ParameterOrder
 from reshard.models.families.registry import families
 from tests.support.families import SETTINGS, add_prediction_layer, auto_class, save_tiny, tiny_config
 from tests.support.mcore import run_families
@@ -158,8 +158,8 @@ def test_export_needs_no_recipe(folder, tmp_path):
 def test_the_order_of_parameters_in_buckets(case, root):
     folder = root / f"lm {case}"
     shapes = {name: tensor.shape for name, tensor in reshard.open(folder / "theirs").items()}
-    model, local_experts = Model.of(shapes), range(9 if "deepseek" in case else 3)
+    model, local_experts = ParameterOrder.of(shapes), range(9 if "deepseek" in case else 3)
     assert not model.unknown_keys()
-    spec = Spec(fused_norms="local" not in case, grouped_experts=False)
+    spec = ModuleChoices(fused_norms="local" not in case, grouped_experts=False)
     order = [parameter.key for parameter in model.stage(spec, range(3), local_experts, first=True, last=True)]
     assert order[::-1] == json.loads((folder / "order.json").read_text())

@@ -7,7 +7,7 @@ from collections.abc import Collection, Container, Iterable, Sequence
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.errors import ReshardError, warn
 from reshard.models.names import prefixes_of
-from reshard.models.wrappers import DATA_PARALLEL, WRAPPERS
+from reshard.models.wrappers import MODULE_WRAPPER, WRAPPERS
 from reshard.text import natural_order, some, suggest
 from reshard.transforms.moves import renamed
 
@@ -21,8 +21,8 @@ _AVERAGE = re.compile(r"(?<![a-z])(ema|swa|averaged?|avg)(?![a-z])", re.IGNORECA
 
 def unwrapped(checkpoint: Checkpoint, saved: Checkpoint | None) -> Checkpoint:
     """Without the parts that wrappers add to names. ``saved`` shows whether the model uses such a word itself."""
-    is_own = {f".{DATA_PARALLEL}." in name for name in saved.tensors} == {True, False} if saved else False
-    wrappers = WRAPPERS if is_own else {*WRAPPERS, DATA_PARALLEL}
+    is_own = {f".{MODULE_WRAPPER}." in name for name in saved.tensors} == {True, False} if saved else False
+    wrappers = WRAPPERS if is_own else {*WRAPPERS, MODULE_WRAPPER}
     new_names: dict[str, str] = {}
     taken = set(checkpoint.entries)
     for name in (*checkpoint.tensors, *checkpoint.damage):
@@ -139,7 +139,7 @@ def _holder(path: Sequence[object]) -> str:
 
 
 def _given_prefix(key: str, names: Collection[str]) -> str:
-    parts = [part for part in key.split(".") if part and part not in (*WRAPPERS, DATA_PARALLEL)]
+    parts = [part for part in key.split(".") if part and part not in (*WRAPPERS, MODULE_WRAPPER)]
     prefix = _holder([*parts, ""])
     if not any(name.startswith(prefix) for name in names):
         keys = dict.fromkeys(name.partition(".")[0] for name in names)

@@ -14,7 +14,7 @@ from reshard.interop.pretrained import CannotBuild, Pretrained
 from reshard.models.families.config import ConfigValues
 from reshard.models.families.registry import model_of
 from reshard.models.names import EXTRA_STATE
-from reshard.models.naming import stored_tensors
+from reshard.models.naming import packed_tensors
 from reshard.text import count, natural_order, some, suggest
 
 
@@ -210,5 +210,5 @@ def _mtp_names(config: ConfigValues) -> set[str]:
         model = model_of(config)
     except ReshardError:
         return set()
-    tensors = stored_tensors(model, model.hf) if model else {}
+    tensors = packed_tensors(model, model.hf) if model else {}
     return {name for name, stored in tensors.items() if stored.is_mtp}

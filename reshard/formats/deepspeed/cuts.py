@@ -17,7 +17,7 @@ from reshard.errors import InvalidError, ReshardError
 from reshard.formats.pytorch.saved.tensors import as_shape
 from reshard.formats.ranks.joining import join
 from reshard.models.families.registry import model_of
-from reshard.models.naming import Stored, stored_tensors
+from reshard.models.naming import PackedTensor, packed_tensors
 from reshard.sharding.box import Box, Shape, replaced, row_major_strides
 from reshard.sharding.mesh import Mesh
 from reshard.sharding.rulebook import Rulebook
@@ -169,11 +169,11 @@ def by_family(config: Mapping[str, Any] | None, shapes: Mapping[str, Shape]) -> 
     """For the parameters that the config's family declares, by the model's own names."""
     with suppress(ReshardError):  # the config lacks its family's sizes
         if model := model_of(config):
-            return {name: partial(_as_declared, each) for name, each in stored_tensors(model, model.hf, shapes).items()}
+            return {name: partial(_as_declared, each) for name, each in packed_tensors(model, model.hf, shapes).items()}
     return {}
 
 
-def _as_declared(declared: Stored, name: str, parts: Sequence[Tensor]) -> Tensor:
+def _as_declared(declared: PackedTensor, name: str, parts: Sequence[Tensor]) -> Tensor:
     """AutoTP leaves some weights whole that could be cut, such as embeddings. The config has their whole shape."""
     shapes = [part.shape for part in parts]
     if declared.tp is None or shapes[0] == declared.shape:

@@ -24,7 +24,7 @@ from reshard.checkpoint.tensor import Tensor, crop
 from reshard.engine.arrays import read_array
 from reshard.errors import DamagedError
 from reshard.formats.megatron.names import CHAINED, EXPERTS, stacked_dims, state_name
-from reshard.formats.megatron.parameter_order import SPECS, Model, Parameter, Spec
+from reshard.formats.megatron.parameter_order import MODULE_CHOICES, ModuleChoices, Parameter, ParameterOrder
 from reshard.sharding.box import ceil_div
 from reshard.sharding.metadata import ShardMetadata
 from reshard.text import some
@@ -139,7 +139,7 @@ class _Matcher:
 
     def __init__(self, weights: Mapping[str, Tensor], buffers: Mapping[tuple[int, int, int], list[_Bucket]]) -> None:
         self._weights, self._buffers = weights, buffers
-        self._model = Model.of({key: tensor.shape for key, tensor in weights.items()})
+        self._model = ParameterOrder.of({key: tensor.shape for key, tensor in weights.items()})
         if unknown := self._model.unknown_keys():
             raise UnnamedError(f"the place of {some(map(repr, unknown), 2)} in the model's order is not known")
 
@@ -162,7 +162,7 @@ class _Matcher:
         return max((len(shards) for p, shards in self._shards.items() if p.key.endswith(ending)), default=1)
 
     def match(self) -> list[_Range]:
-        fitting = [ranges for spec in SPECS if (ranges := self._match_model(spec))]
+        fitting = [ranges for spec in MODULE_CHOICES if (ranges := self._match_model(spec))]
         if not fitting:
             raise UnnamedError("their chunks do not lie where a GPTModel's parameters would")
         for ranges in fitting:
@@ -181,7 +181,7 @@ class _Matcher:
                 continue  # it is reported for the entries that need the damaged file, and for those alone
         return True
 
-    def _match_model(self, spec: Spec) -> list[_Range] | None:
+    def _match_model(self, spec: ModuleChoices) -> list[_Range] | None:
         """Each stage takes as many layers as fill its buckets. A rank's buffers are its virtual stages."""
         buffer_count = max(buffer for _, _, buffer in self._buffers) + 1
         stages = list(product(range(buffer_count), range(self._ranks[0].pipeline)))
@@ -199,7 +199,7 @@ class _Matcher:
         return ranges if every_bucket else None
 
     def _match_stage(
-        self, spec: Spec, stage: tuple[int, int], layers: range, ends: Mapping[str, bool]
+        self, spec: ModuleChoices, stage: tuple[int, int], layers: range, ends: Mapping[str, bool]
     ) -> list[_Range] | None:
         buffer, pipeline_rank = stage
         ranges = []

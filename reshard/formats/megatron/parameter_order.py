@@ -30,23 +30,23 @@ class Parameter(NamedTuple):
     position: Shape = ()
 
 
-class Spec(NamedTuple):
+class ModuleChoices(NamedTuple):
     """The choices of modules that change the order."""
 
     fused_norms: bool  # Transformer Engine keeps the input norm inside linear_qkv
     grouped_experts: bool  # every expert's fc1 comes before any fc2
 
 
-SPECS = [Spec(*choices) for choices in product((False, True), repeat=2)]
+MODULE_CHOICES = [ModuleChoices(*choices) for choices in product((False, True), repeat=2)]
 
 
 @dataclass(frozen=True)
-class Model:
+class ParameterOrder:
     shapes: Mapping[str, Shape]
     layers: list[dict[str, Parameter]]  # by their names within the layer
 
     @staticmethod
-    def of(shapes: Mapping[str, Shape]) -> "Model":
+    def of(shapes: Mapping[str, Shape]) -> "ParameterOrder":
         layers: dict[int, dict[str, Parameter]] = defaultdict(dict)
         for key, shape in shapes.items():
             if number := key.startswith(LAYERS) and LAYER_NUMBER.search(key):
@@ -54,14 +54,16 @@ class Model:
             elif key.startswith(LAYERS) and shape:
                 for layer in range(shape[0]):
                     layers[layer][key.removeprefix(LAYERS)] = Parameter(key, (layer,))
-        return Model(shapes, [layers[number] for number in sorted(layers)])
+        return ParameterOrder(shapes, [layers[number] for number in sorted(layers)])
 
     def unknown_keys(self) -> list[str]:
         known = {*_order(fused_norms=False), *_EXPERT, *_BUFFERS}
         in_layers = {parameter.key for layer in self.layers for name, parameter in layer.items() if name in known}
         return [key for key in self.shapes if key not in in_layers and key not in (*_BEFORE, *_AFTER)]
 
-    def stage(self, spec: Spec, layers: range, experts: range, *, first: bool, last: bool) -> Iterator[Parameter]:
+    def stage(
+        self, modules: ModuleChoices, layers: range, experts: range, *, first: bool, last: bool
+    ) -> Iterator[Parameter]:
         """The parameters of one pipeline stage, last to first as the buckets hold them."""
         if last:
             if not first and OUTPUT_LAYER not in self.shapes:
@@ -69,7 +71,7 @@ class Model:
                 yield Parameter(MEGATRON_EMBEDDING)
             yield from (Parameter(key) for key in reversed(_AFTER) if key in self.shapes)
         for layer in reversed(layers):
-            yield from reversed(list(_layer(self.layers[layer], spec, experts)))
+            yield from reversed(list(_layer(self.layers[layer], modules, experts)))
         if first:
             yield from (Parameter(key) for key in reversed(_BEFORE) if key in self.shapes)
 
@@ -84,11 +86,11 @@ def _order(*, fused_norms: bool) -> list[str]:
     return list(dict.fromkeys(names if fused_norms else (*_INPUT_NORM, *names)))
 
 
-def _layer(layer: Mapping[str, Parameter], spec: Spec, experts: range) -> Iterator[Parameter]:
-    for name in _order(fused_norms=spec.fused_norms):
+def _layer(layer: Mapping[str, Parameter], modules: ModuleChoices, experts: range) -> Iterator[Parameter]:
+    for name in _order(fused_norms=modules.fused_norms):
         if name == EXPERTS:
             stacks = [layer[name] for name in _EXPERT if name in layer]
-            for together in [[stack] for stack in stacks] if spec.grouped_experts else [stacks]:
+            for together in [[stack] for stack in stacks] if modules.grouped_experts else [stacks]:
                 yield from (Parameter(key, (*index, expert)) for expert in experts for key, index in together)
         elif name in layer:
             yield layer[name]

@@ -16,7 +16,7 @@ from zlib_ng.zlib_ng import crc32
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.dtypes import dtype_named
 from reshard.checkpoint.tensor import Tensor
-from reshard.engine.sink import Part, SlotTable, slot_boxes
+from reshard.engine.sink import FilePart, SlotTable, slot_boxes
 from reshard.formats.entries import encoded_value, nested_paths
 from reshard.formats.native import arrays
 from reshard.formats.native.index import (
@@ -67,7 +67,7 @@ class TileWriter:
         self._pack_size += tensor.nbytes
         self._keys.append((first[0] << TILE_BITS | first[1], len(offsets)))
 
-    def seal(self) -> list[Part]:
+    def seal(self) -> list[FilePart]:
         """Cut the pack into chunks. Returns the padding of the last one."""
         if not self._pack_size:
             return []
@@ -76,7 +76,7 @@ class TileWriter:
         keys = [key for key, _, _ in self._slots.places(self._pack_key, 0, self._pack_size)]
         self.sizes |= dict.fromkeys(keys, chunk_size)
         padding = -self._pack_size % chunk_size
-        return [Part(keys[-1], chunk_size - padding, bytes(padding))] if padding else []
+        return [FilePart(keys[-1], chunk_size - padding, bytes(padding))] if padding else []
 
     def documents(self, checkpoint_id: str) -> Iterator[tuple[str, bytes]]:
         """The table, and the pack's ``zarr.json``: to be written after the elements."""

@@ -18,6 +18,7 @@ from reshard.formats.assets import find_assets
 from reshard.formats.base import Source
 from reshard.formats.deepspeed import format as deepspeed
 from reshard.formats.deepspeed.files import RANK_FILE
+from reshard.formats.describe import described
 from reshard.formats.detect import Found, find
 from reshard.formats.pytorch import save_file
 from reshard.formats.pytorch.per_rank import united_value
@@ -26,7 +27,6 @@ from reshard.formats.ranks.format import FORMAT
 from reshard.formats.ranks.index import ID
 from reshard.formats.ranks.joining import HoleError, join
 from reshard.formats.ranks.numbering import holder_of_rank, numbered_as_a_whole
-from reshard.formats.summary import described
 from reshard.models.layout import LayoutLike, rulebook_of
 from reshard.sharding.rulebook import Rulebook
 from reshard.storage.blob import Blob

@@ -10,7 +10,7 @@ from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.dtypes import DType
 from reshard.checkpoint.tensor import Tensor
 from reshard.engine.plan import Plan
-from reshard.engine.sink import Part, Sink, SlotTable, Transfer, slot_boxes
+from reshard.engine.sink import FilePart, Sink, SlotTable, Transfer, slot_boxes
 from reshard.errors import ReshardError
 from reshard.formats.assets import asset_documents
 from reshard.formats.base import WriteOptions
@@ -66,7 +66,7 @@ def write(checkpoint: Checkpoint, options: WriteOptions) -> Sink:
     return Sink(
         slots,
         {key: plan.size for key, plan in files},
-        [Part(key, 0, plan.header) for key, plan in files],
+        [FilePart(key, 0, plan.header) for key, plan in files],
         documents=partial(asset_documents, checkpoint),
     )
 

@@ -10,7 +10,7 @@ from reshard.checkpoint.tensor import Tensor
 from reshard.models.declared_cuts import Indivisible, cut_of
 from reshard.models.families.family import Model
 from reshard.models.frameworks import vllm
-from reshard.models.naming import Stored, stored_tensors
+from reshard.models.naming import PackedTensor, packed_tensors
 from reshard.sharding.box import Shape
 from reshard.sharding.local import local_tensors
 from reshard.sharding.mesh import Mesh
@@ -46,11 +46,11 @@ def sharded_tensors(model: Model, ranks: int, *, deals_experts: bool) -> dict[st
         raise Indivisible(f"tp={ranks} exceeds {experts} experts")
     return {
         name: sharded(stored.weights[0].role, stored.shape, _placement(model, stored, ranks, deals_experts))
-        for name, stored in stored_tensors(model, vllm.naming(model)).items()
+        for name, stored in packed_tensors(model, vllm.naming(model)).items()
     }
 
 
-def _placement(model: Model, stored: Stored, ranks: int, deals_experts: bool) -> Placement:
+def _placement(model: Model, stored: PackedTensor, ranks: int, deals_experts: bool) -> Placement:
     if stored.expert_dim is not None and deals_experts:
         return Shard(stored.expert_dim)
     if stored.expert_dim is not None and stored.tp is None:  # every rank adds this bias before their outputs are summed
@@ -64,7 +64,7 @@ def with_stored_cuts(checkpoint: Checkpoint, model: Model, ranks: int, *, deals_
     in_vllm = sharded_tensors(model, ranks, deals_experts=deals_experts).values()
     vocabularies = {each.role: each for each in in_vllm if each.role in ("embedding", "head")}
     specs: dict[Tensor, ShardingSpec] = {}
-    for name, stored in stored_tensors(model, model.hf, shapes).items():
+    for name, stored in packed_tensors(model, model.hf, shapes).items():
         tensor, role = checkpoint.tensors[name], stored.weights[0].role
         if (padded := vocabularies.get(role)) and padded.shape != tensor.shape:
             boxes = ((shard.box.intersect(tensor.box), shard.placement) for shard in padded.spec.split(padded.shape))

@@ -11,7 +11,7 @@ from reshard.checkpoint.checkpoint import CONFIG, Checkpoint
 from reshard.checkpoint.dtypes import DTYPES
 from reshard.checkpoint.shards import repeated
 from reshard.checkpoint.tensor import Tensor
-from reshard.engine.sink import Part, Sink, SlotTable
+from reshard.engine.sink import FilePart, Sink, SlotTable
 from reshard.errors import ReshardError, warn
 from reshard.formats.assets import asset_documents
 from reshard.formats.base import warn_of_dropped_objects
@@ -53,7 +53,7 @@ def write(checkpoint: Checkpoint, mesh: Mesh | None) -> Sink:
     files, slots = [(file_name(rank), plan) for rank in range(ranks)], SlotTable()
     for name in plan.offsets:
         add_slots(slots, name, *held[name], files)
-    sizes, headers = {key: plan.size for key, _ in files}, [Part(key, 0, plan.header) for key, _ in files]
+    sizes, headers = {key: plan.size for key, _ in files}, [FilePart(key, 0, plan.header) for key, _ in files]
     return Sink(slots, sizes, headers, documents=partial(asset_documents, checkpoint))
 
 

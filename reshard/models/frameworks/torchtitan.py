@@ -19,7 +19,7 @@ from reshard.models.families.family import EXPERT_GATE_UP, QKV, Model
 from reshard.models.families.registry import families, model_of
 from reshard.models.forms import Folded, Form, latent_rotary_pairs
 from reshard.models.frameworks import meta
-from reshard.models.naming import Naming, Pack, stored_tensors
+from reshard.models.naming import Naming, Pack, packed_tensors
 from reshard.models.translation import parameter_shapes, translate
 from reshard.text import brief, count, some
 from reshard.transforms.moves import Move
@@ -117,7 +117,7 @@ def from_hf(run: Run) -> None:
     tower = [name for name in run.parameters() if name.startswith(model.family.undeclared)]
     _leave_out(run, tower, "the vision tower, which torchtitan's model lacks")
     if version == "0.2":
-        stored = stored_tensors(model, model.hf, parameter_shapes(run.checkpoint))
+        stored = packed_tensors(model, model.hf, parameter_shapes(run.checkpoint))
         extra = [name for name, tensor in stored.items() if tensor.is_mtp]
         _leave_out(run, extra, "multi-token prediction, which torchtitan 0.2 lacks")
 

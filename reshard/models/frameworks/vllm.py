@@ -16,7 +16,7 @@ from reshard.models.families.registry import families, model_of
 from reshard.models.families.vllm_class import stacked_experts
 from reshard.models.families.weights import Weight
 from reshard.models.forms import Padded
-from reshard.models.naming import Naming, Pack, stored_tensors
+from reshard.models.naming import Naming, Pack, packed_tensors
 from reshard.models.translation import parameter_shapes, translate
 from reshard.sharding.box import ceil_div
 from reshard.text import brief, count, some
@@ -97,7 +97,7 @@ def cache_scales(model: Model) -> list[str]:
 def from_hf(run: Run) -> None:
     model = model_in(run.checkpoint, USE_HF)
     source = readable_naming(model)
-    found = stored_tensors(model, source, parameter_shapes(run.checkpoint))
+    found = packed_tensors(model, source, parameter_shapes(run.checkpoint))
     if drafts := [name for name, stored in found.items() if stored.is_mtp]:
         warn(
             f"Left out {count(len(drafts), 'tensor')} of multi-token prediction, for which a sharded state has no "

@@ -6,7 +6,7 @@ from typing import Any
 from reshard.errors import InvalidError
 from reshard.sharding.box import Shape
 from reshard.transforms.quantization.projections import Kept
-from reshard.transforms.quantization.scheme import Stored
+from reshard.transforms.quantization.scheme import StoredWeight
 from reshard.transforms.quantization.settings import Settings, section, stated_blocks
 
 METHOD = "compressed-tensors"
@@ -27,7 +27,7 @@ def blocks_in(groups: Sequence[Settings]) -> list[Shape]:
     return found
 
 
-def check_zero_point(stored: Stored, groups: Sequence[Settings]) -> None:
+def check_zero_point(stored: StoredWeight, groups: Sequence[Settings]) -> None:
     if groups and all(group.get("symmetric") is False for group in groups) and "zero_point" not in stored.sides:
         raise InvalidError("it has no zero_point tensor, though the config says that it is not symmetric")
 

@@ -11,7 +11,7 @@ from reshard.errors import InvalidError
 from reshard.sharding.box import Shape, ceil_div
 from reshard.transforms.quantization.blocks import grid_of
 from reshard.transforms.quantization.decoding import E8M0, Decoded, Step, numbers
-from reshard.transforms.quantization.scheme import Stored
+from reshard.transforms.quantization.scheme import StoredWeight
 from reshard.transforms.reshape import reshape
 
 # Each is a factor: DeepSeek's "inverse" is that of the factor which made the codes.
@@ -19,11 +19,11 @@ _ROLES = ("scale_inv", "scale", "qscale_weight", "scale_weight")
 _USUAL_BLOCK = 128
 
 
-def scale_role(stored: Stored) -> str:
+def scale_role(stored: StoredWeight) -> str:
     return next((role for role in _ROLES if role in stored.sides), "scale")
 
 
-def scaling(stored: Stored, role: str, shape: Shape, blocks: Sequence[Shape] = ()) -> Step:
+def scaling(stored: StoredWeight, role: str, shape: Shape, blocks: Sequence[Shape] = ()) -> Step:
     """The step that multiplies a weight of this shape by its scales. ``blocks`` are those that the config allows."""
     scales = stored.side(role)
     grid = (1,) * len(shape) if prod(scales.shape) == 1 else scales.shape + (1,) * (len(shape) - len(scales.shape))

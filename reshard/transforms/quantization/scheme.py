@@ -12,7 +12,7 @@ from reshard.transforms.quantization.weight import Axes
 Tensors = dict[str, Tensor]
 
 
-class Stored(NamedTuple):
+class StoredWeight(NamedTuple):
     """One weight, as a scheme's ``read`` is shown it."""
 
     weight: str  # the name that the plain model has for it
@@ -55,7 +55,7 @@ class Scheme(NamedTuple):
     """
 
     methods: tuple[str, ...] = ()  # the values of ``quant_method`` under which it appears
-    read: Callable[[Stored], Meaning | None] = lambda _: None
+    read: Callable[[StoredWeight], Meaning | None] = lambda _: None
     quantizers: tuple[Quantizer, ...] = ()
     codes_names: tuple[str, ...] = ()  # the last word of each, within a module
     side_names: tuple[str, ...] = ()

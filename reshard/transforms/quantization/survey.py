@@ -8,7 +8,7 @@ from reshard.text import some
 from reshard.transforms.padding import unpadded
 from reshard.transforms.quantization import compressed_tensors
 from reshard.transforms.quantization.coded import CodedWeight, coded_weights_of, is_of_activations
-from reshard.transforms.quantization.scheme import Meaning, Stored
+from reshard.transforms.quantization.scheme import Meaning, StoredWeight
 from reshard.transforms.quantization.schemes import SCHEMES, methods
 from reshard.transforms.quantization.settings import Settings, settings_of
 from reshard.transforms.quantization.weight import CODES, QuantizedWeight, WeightPart
@@ -45,7 +45,7 @@ def _read(checkpoint: Checkpoint, coded: CodedWeight, settings: Settings) -> Qua
     names = {CODES: coded.codes, **coded.sides}
     tensors = {role: unpadded(checkpoint.tensors[name]) for role, name in names.items()}
     sides = {role: tensors[role] for role in coded.sides}
-    plain, axes = _meaning(Stored(coded.weight, coded.codes.rpartition(".")[2], tensors[CODES], sides, settings))
+    plain, axes = _meaning(StoredWeight(coded.weight, coded.codes.rpartition(".")[2], tensors[CODES], sides, settings))
     if others := [name for role, name in names.items() if role not in axes and not is_of_activations(role)]:
         raise InvalidError(f"reshard does not know what {some(map(repr, others), 3)} does to it")
     parts = {
@@ -55,7 +55,7 @@ def _read(checkpoint: Checkpoint, coded: CodedWeight, settings: Settings) -> Qua
     return QuantizedWeight(coded.weight, plain, parts)
 
 
-def _meaning(stored: Stored) -> Meaning:
+def _meaning(stored: StoredWeight) -> Meaning:
     method, codes = stored.settings.get("quant_method"), stored.codes
     for scheme in SCHEMES if len(codes.shape) > 1 and 0 not in codes.shape else ():
         if (method is None or method in scheme.methods) and (meaning := scheme.read(stored)):

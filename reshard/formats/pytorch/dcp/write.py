@@ -16,7 +16,7 @@ from reshard.checkpoint.objects import TensorValue
 from reshard.checkpoint.paths import EntryPath, IntKey, flat_name
 from reshard.checkpoint.shards import in_memory
 from reshard.checkpoint.tensor import Tensor
-from reshard.engine.sink import Part, Sink, SlotBoxes, SlotTable, slot_boxes
+from reshard.engine.sink import FilePart, Sink, SlotBoxes, SlotTable, slot_boxes
 from reshard.errors import ReshardError, warn
 from reshard.formats.assets import asset_documents
 from reshard.formats.base import WriteOptions
@@ -57,7 +57,7 @@ def write_entries(entries: Mapping[str, object], fields: Mapping[str, object] | 
             np.add.at(ends, shards.files, shards.lengths)
             writer.slots.add(name, entry, shards.over, shards.files, offsets + shards.heads, shards.frames)
             for position, key, archive in shards.empty:
-                writer.headers.append(Part(key, int(offsets[position]), archive))
+                writer.headers.append(FilePart(key, int(offsets[position]), archive))
             tensors[name] = TensorEntry(entry.shape, entry.dtype, shards.boxes, count)
             rows.append(np.array([shards.files, offsets, shards.lengths]))
             count += len(offsets)

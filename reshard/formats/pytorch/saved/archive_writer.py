@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from reshard.checkpoint.dtypes import DTYPES, DType
 from reshard.checkpoint.shards import StoredArray
 from reshard.checkpoint.tensor import Tensor, crop
-from reshard.engine.sink import Frame, Part, Sink, SlotTable, slot_boxes
+from reshard.engine.sink import FilePart, Frame, Sink, SlotTable, slot_boxes
 from reshard.formats.pytorch.pickles.repickle import dump_inert
 from reshard.formats.pytorch.saved.tensors import Storage, storage_id, storage_kind, tensor_node
 from reshard.formats.pytorch.saved.values import value_node
@@ -52,8 +52,8 @@ class ArchiveWriter:
         self._names = {tensor: name for name, tensor in reversed(list(tensors.items()))}
         self.slots, self.sizes = SlotTable(), dict[str, int]()
         self._places: dict[Tensor, list[_Place]] = {}
-        self.headers: list[Part] = []
-        self._directories: list[tuple[str, Callable[[], Part]]] = []
+        self.headers: list[FilePart] = []
+        self._directories: list[tuple[str, Callable[[], FilePart]]] = []
 
     def add(self, key: str, value: object) -> tuple[int, int]:
         """Plan an archive at the end of the file ``key``. Returns its offset and its length."""
@@ -66,7 +66,7 @@ class ArchiveWriter:
         offset = self.sizes.get(key, 0)
         self.sizes[key] = offset + layout.size
         if not any(part.nbytes for part in parts):
-            self.headers.append(Part(key, offset, layout.filled([b""] * len(parts))))
+            self.headers.append(FilePart(key, offset, layout.filled([b""] * len(parts))))
         elif len(parts) == 1:  # all of it is written along with its elements
             self._place(parts[0], key, offset + layout.storages[0].start, whole_frame(layout))
         else:
@@ -74,17 +74,17 @@ class ArchiveWriter:
         return offset, layout.size
 
     def _add_entries(self, key: str, offset: int, layout: ZipLayout, parts: list[TensorPart]) -> None:
-        self.headers.append(Part(key, offset, layout.head))
+        self.headers.append(FilePart(key, offset, layout.head))
         places: list[_Place | None] = []
         for entry, part in zip(layout.storages, parts, strict=True):
             descriptor = entry.descriptor(0)
-            self.headers.append(Part(key, offset + entry.offset, entry.header + descriptor * (not entry.size)))
+            self.headers.append(FilePart(key, offset + entry.offset, entry.header + descriptor * (not entry.size)))
             frame = Frame(tail=(descriptor[:4], descriptor[8:]))
             places.append(self._place(part, key, offset + entry.start, frame) if entry.size else None)
 
-        def directory() -> Part:
+        def directory() -> FilePart:
             crcs = (int(self.slots.crcs[self.slots.first_crc[place.slot]]) if place else 0 for place in places)
-            return Part(key, offset + layout.directory_offset, layout.directory(crcs))
+            return FilePart(key, offset + layout.directory_offset, layout.directory(crcs))
 
         self._directories.append((key, directory))
 

@@ -22,7 +22,7 @@ from reshard.models.frameworks.megatron.names import naming
 from reshard.models.frameworks.megatron.settings import GLU_INTERLEAVING, IGNORE, PLAIN, in_effect
 from reshard.models.frameworks.megatron.vocabulary import check_no_row_is_lost, trained_rows
 from reshard.models.names import MEGATRON_EMBEDDING
-from reshard.models.naming import stored_tensors
+from reshard.models.naming import packed_tensors
 from reshard.models.ties import LACKS_HEAD
 from reshard.text import brief, some
 from reshard.transforms.moves import WITHOUT_OPTIMIZER
@@ -238,7 +238,7 @@ class _Gaps(NamedTuple):
 
 
 def _gaps(evidence: Evidence, model: Model) -> _Gaps:
-    tensors = stored_tensors(model, naming(model), evidence.shapes)
+    tensors = packed_tensors(model, naming(model), evidence.shapes)
     found = {(weight.role, weight.kind) for stored in tensors.values() for weight in stored.weights}
     needed = {(w.role, w.kind): w for s in model.sections if s.name in ("text", "layer") for w in s.weights}
     lacking = [weight for key, weight in needed.items() if key not in found] if evidence.looks_whole else []

@@ -15,7 +15,7 @@ from reshard.models.frameworks.megatron.identify import describe, identify
 from reshard.models.frameworks.megatron.settings import as_args, has_flag_for_activation, in_effect
 from reshard.models.frameworks.megatron.vocabulary import padded_rows, warn_of_trimmed_rows
 from reshard.models.names import EXTRA_STATE, MEGATRON_EMBEDDING
-from reshard.models.naming import Naming, stored_tensors
+from reshard.models.naming import Naming, packed_tensors
 from reshard.models.translation import translate
 from reshard.sharding.box import Shape
 from reshard.transforms.moves import Move
@@ -92,7 +92,7 @@ def _with_values(naming: Naming, model: Model, settings: Settings, rows: int) ->
 
 
 def _sizes_beside_settings(model: Model, shapes: Mapping[str, Shape], rows: int) -> Settings:
-    cells = (stored.cells[0] for stored in stored_tensors(model, model.hf, shapes).values())
+    cells = (stored.cells[0] for stored in packed_tensors(model, model.hf, shapes).values())
     predicting = {cell.layer for cell in cells if cell.section == "mtp_layer"}
     return {
         "vocab_size": model.axes["vocab"].units,

@@ -5,7 +5,7 @@ import numpy as np
 from reshard.checkpoint.dtypes import Array
 from reshard.errors import InvalidError
 from reshard.transforms.quantization.decoding import Coding, Decoded, Step, numbers
-from reshard.transforms.quantization.scheme import Meaning, Scheme, Stored
+from reshard.transforms.quantization.scheme import Meaning, Scheme, StoredWeight
 from reshard.transforms.quantization.weight import CODES, Axis
 from reshard.transforms.views import permute
 
@@ -23,7 +23,7 @@ def _in_order(words: Array) -> Array:
 _CODING = Coding("awq", 4, lambda: np.arange(16), _in_order)
 
 
-def _read(stored: Stored) -> Meaning | None:
+def _read(stored: StoredWeight) -> Meaning | None:
     codes = stored.codes
     if stored.leaf != "qweight":
         return None

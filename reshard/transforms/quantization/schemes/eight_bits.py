@@ -12,7 +12,7 @@ from reshard.transforms.quantization.encoding import Codes, Encoding, Scales
 from reshard.transforms.quantization.minifloats import E4M3
 from reshard.transforms.quantization.projections import Kept
 from reshard.transforms.quantization.scales import scale_role, scaling
-from reshard.transforms.quantization.scheme import Meaning, Quantizer, Scheme, Stored, Tensors
+from reshard.transforms.quantization.scheme import Meaning, Quantizer, Scheme, StoredWeight, Tensors
 from reshard.transforms.quantization.settings import stated_blocks
 from reshard.transforms.quantization.weight import CODES, axes_of_codes, axes_of_side
 from reshard.transforms.reshape import reshape
@@ -21,7 +21,7 @@ BLOCK = (128, 128)
 _MICROSCALING = (1, 32)
 
 
-def _read(stored: Stored) -> Meaning | None:
+def _read(stored: StoredWeight) -> Meaning | None:
     codes, role = stored.codes, scale_role(stored)
     is_float = codes.dtype.name.startswith("float8_")
     groups = compressed_tensors.weight_settings(stored.settings, "float" if is_float else "int")

@@ -12,7 +12,7 @@ from reshard.transforms.quantization.decoding import E8M0, FP4, Decoded, Step, b
 from reshard.transforms.quantization.encoding import Codes, Encoding, GlobalScale, Scales
 from reshard.transforms.quantization.minifloats import E2M1, E4M3
 from reshard.transforms.quantization.scales import scale_role, scaling
-from reshard.transforms.quantization.scheme import Meaning, Quantizer, Scheme, Stored, Tensors
+from reshard.transforms.quantization.scheme import Meaning, Quantizer, Scheme, StoredWeight, Tensors
 from reshard.transforms.quantization.weight import CODES, axes_of_codes, axes_of_side
 from reshard.transforms.reshape import reshape
 from reshard.transforms.views import SameShape
@@ -21,7 +21,7 @@ MX_GROUP, _NV_GROUP = 32, 16
 _OVERALL = {"global_scale": np.divide, "scale_2": np.multiply}  # compressed-tensors', and ModelOpt's
 
 
-def _read(stored: Stored) -> Meaning | None:
+def _read(stored: StoredWeight) -> Meaning | None:
     codes, role = stored.codes, scale_role(stored)
     holds_pairs = {
         "float4_e2m1fn_x2": True,

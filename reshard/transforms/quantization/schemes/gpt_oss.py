@@ -6,14 +6,14 @@ from reshard.errors import InvalidError
 from reshard.transforms.quantization.decoding import FP4, Decoded
 from reshard.transforms.quantization.projections import Kept
 from reshard.transforms.quantization.scales import scaling
-from reshard.transforms.quantization.scheme import Meaning, Scheme, Stored, Tensors
+from reshard.transforms.quantization.scheme import Meaning, Scheme, StoredWeight, Tensors
 from reshard.transforms.quantization.schemes.fp4 import MX_GROUP, MXFP4
 from reshard.transforms.quantization.weight import CODES, Axis
 from reshard.transforms.reshape import reshape
 from reshard.transforms.views import permute
 
 
-def _read(stored: Stored) -> Meaning | None:
+def _read(stored: StoredWeight) -> Meaning | None:
     codes = stored.codes
     if not stored.leaf.endswith("_blocks") or codes.dtype.name != "uint8" or codes.shape[3:] != (MX_GROUP // 2,):
         return None

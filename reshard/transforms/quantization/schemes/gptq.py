@@ -8,7 +8,7 @@ import numpy as np
 from reshard.errors import InvalidError
 from reshard.sharding.box import ceil_div
 from reshard.transforms.quantization.decoding import Coding, Decoded, Step, integers, numbers
-from reshard.transforms.quantization.scheme import Meaning, Scheme, Stored
+from reshard.transforms.quantization.scheme import Meaning, Scheme, StoredWeight
 from reshard.transforms.quantization.settings import is_length, section
 from reshard.transforms.quantization.weight import CODES, Axis
 from reshard.transforms.views import permute
@@ -26,7 +26,7 @@ def _zero_points(bits: int, offset: int, *, by_words: bool) -> Coding:
     return Coding(f"{bits} bits plus {offset}", bits, lambda: (np.arange(1 << bits) + offset) % (1 << bits))
 
 
-def _read(stored: Stored) -> Meaning | None:
+def _read(stored: StoredWeight) -> Meaning | None:
     codes, settings = stored.codes, stored.settings
     if stored.leaf != "qweight" or stored.side("scales").shape[1:] != codes.shape[1:]:
         return None

@@ -11,7 +11,7 @@ from reshard.sharding.box import Shape, ceil_div
 from reshard.transforms.quantization import compressed_tensors
 from reshard.transforms.quantization.decoding import Coding, Decoded, Step, integers, numbers
 from reshard.transforms.quantization.scales import scaling
-from reshard.transforms.quantization.scheme import Meaning, Scheme, Stored
+from reshard.transforms.quantization.scheme import Meaning, Scheme, StoredWeight
 from reshard.transforms.quantization.settings import is_length
 from reshard.transforms.quantization.weight import CODES, Axes, along, axes_of_codes, axes_of_side
 from reshard.transforms.reshape import reshape
@@ -20,7 +20,7 @@ from reshard.transforms.views import permute
 _WORD = 32
 
 
-def _read(stored: Stored) -> Meaning | None:
+def _read(stored: StoredWeight) -> Meaning | None:
     codes = stored.codes
     if not stored.leaf.endswith("_packed") or codes.dtype.name != "int32":
         return None
@@ -48,7 +48,7 @@ def _read(stored: Stored) -> Meaning | None:
     return Meaning(Decoded(stored.weight, codes, coding, steps, columns=columns, groups=order), axes)
 
 
-def _bits_and_columns(stored: Stored) -> tuple[int, int]:
+def _bits_and_columns(stored: StoredWeight) -> tuple[int, int]:
     """The tensor that holds the weight's shape is read only if the config leaves a doubt: there may be very many."""
     groups = compressed_tensors.weight_settings(stored.settings, "int")
     words, scales = stored.codes.shape[-1], stored.side("scale").shape
@@ -72,7 +72,7 @@ def _is_shape_of(shape: Tensor, codes: Tensor) -> bool:
     return shape.shape == (len(codes.shape),) and "int" in shape.dtype.name
 
 
-def _zeros(stored: Stored, coding: Coding, grid: Shape, block: Shape) -> tuple[Tensor, Axes]:
+def _zeros(stored: StoredWeight, coding: Coding, grid: Shape, block: Shape) -> tuple[Tensor, Axes]:
     """They are packed along the outputs, but for a single one, and in early releases."""
     zeros = stored.sides["zero_point"]
     if zeros.dtype.name == "int8" and zeros.shape == stored.sides["scale"].shape:
