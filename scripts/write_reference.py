@@ -17,6 +17,7 @@ import reshard
 from reshard.cli.app import app
 from reshard.cli.options import READING
 from reshard.endpoints.reading import ReadOptions
+from reshard.endpoints.sources import FILE_OPTIONS
 from reshard.endpoints.writing import Conversion
 from reshard.formats.base import Format
 from reshard.formats.registry import FORMATS
@@ -63,7 +64,8 @@ FORMAT_TITLES = {
     "trainer-fsdp": "the same, for FSDP",
     "trainer-deepspeed": "the same, for DeepSpeed",
     "lightning": "[Lightning's file or sharded folder](../runs.md#lightning)",
-    "verl": "[one `torch.save` file for each rank](pytorch.md#resuming-a-verl-run)",
+    "verl": "[one `torch.save` file for each rank](pytorch.md#resuming-a-verl-run). Others than verl's are called "
+    "`torch-ranks`",
     "orbax": "[Orbax's checkpoints](orbax.md)",
     "accelerate": "[accelerate's saved state under FSDP](pytorch.md)",
     "dcp-hf": "[the shards of DCP's Hugging Face writer](pytorch.md)",
@@ -143,7 +145,8 @@ def api_page() -> Iterator[str]:
     yield (
         "These are all the public names of `reshard`. Its submodules are internal, apart from "
         "[`reshard.sharding.nested`](sharding.md#meshes). `**reading` stands for "
-        f"[the reading options](options.md#reading-options), and `**options` for those and {listed(saving)}."
+        f"[the reading options](options.md#reading-options), and `**options` for those and {listed(saving)}. Live "
+        f"state has no files, so a call that takes its tensors from there refuses {listed(FILE_OPTIONS)}."
     )
     for title, pattern in (("Functions", "[a-z].*"), ("Classes", "(?!Reshard)[A-Z].*"), ("Errors", "Reshard.*")):
         names = [name for name in reshard.__all__ if re.fullmatch(pattern, name)]
