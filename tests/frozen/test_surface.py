@@ -18,6 +18,8 @@ RELEASES = sorted(Path(__file__).parent.glob("surface-*.json"))
 
 @pytest.mark.parametrize("part", PARTS)
 def test_nothing_is_removed_or_changed(part):
+    if part == "project":
+        pytest.importorskip("compressed_tensors", reason="the benchmarks import it, and it needs torch 2.10")
     now = surface(part)
     assert RELEASES
     lost = [

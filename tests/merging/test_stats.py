@@ -41,6 +41,7 @@ def test_a_real_checkpoint(cli):
     assert stats(cli, checkpoint_of("dcp-fsdp2-tp")) == expected
 
 
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this torch has no float4_e2m1fn_x2")
 def test_the_edges_of_the_numbers(cli, tmp_path):
     tensors = {"empty": torch.ones(0, 2), "nan": torch.full([3], math.nan), "long": torch.tensor([2**63 - 1, -(2**63)])}
     tensors |= {name: torch.tensor([x, x], dtype=torch.float64) for name, x in (("huge", 1.5e308), ("tiny", 1e-300))}

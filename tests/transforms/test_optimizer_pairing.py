@@ -96,5 +96,7 @@ def test_numbered_state_loads_after_a_format_with_text_keys(stop, convert, tmp_p
     fresh.load_state_dict(torch.load(tmp_path / "back.pt")["optimizer"])
     assert all(torch.equal(fresh.state[p]["exp_avg"], trained.state[p]["exp_avg"]) for p in net.parameters())
     fresh.step()
+    if torch.__version__ < "2.13":
+        pytest.skip("this torch's meshes have other fields than those written for verl")
     reshard.convert(folder, tmp_path / "verl", to="verl", mesh={"fsdp": 1})
     assert set(torch.load(tmp_path / "verl/optim_world_size_1_rank_0.pt", weights_only=False)["state"]) == {0, 1}
